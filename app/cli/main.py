@@ -1,0 +1,71 @@
+"""The `inferq` command. A subcommand is the `command` of the module of its name, imported when it runs."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import click
+
+from app.cli.envfile import load_env_file
+from tasks.errors import EXIT_SETUP, Refusal, SetupError
+
+COMMANDS = {
+    "up": "Run everything on this machine.",
+    "web": "Run the gateway.",
+    "worker": "Run a worker.",
+    "clock": "Run health checks, expiry, the planner and chores.",
+    "scaler": "Carry out scaling decisions.",
+    "scale": "Set a model's node counts by hand.",
+    "submit": "Send a prompt and print the answer.",
+    "batch": "Run a file of prompts.",
+    "status": "Show the queue and the nodes.",
+    "drain": "Let a worker finish its jobs and exit.",
+    "models": "Declare models, aliases and policies.",
+    "keys": "Manage API keys and see their usage.",
+    "doctor": "Check Redis and the cluster.",
+}
+
+
+class Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        if cmd_name == "worker":
+            # Before anything that holds a socket, a lock or a thread is imported.
+            importlib.import_module("gevent.monkey").patch_all()
+        command: click.Command = importlib.import_module(f"app.cli.{cmd_name}").command
+        return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
+
+
+@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="inferq")
+def cli() -> None:
+    """A task queue for LLM inference. Every flag is also a variable, INFERQ_<FLAG>."""
+
+
+def main() -> None:
+    try:
+        load_env_file(Path(".env"))
+        cli(prog_name="inferq")
+    except SetupError as error:
+        _fail(str(error), EXIT_SETUP)
+    except Refusal as error:
+        _fail(error.message, 1)
+    except Exception as error:
+        import redis
+
+        if not isinstance(error, redis.RedisError):
+            raise
+        _fail(f"Redis did not answer: {error}", 1)
+
+
+def _fail(message: str, code: int) -> None:
+    click.echo(f"inferq: {message}", err=True)
+    sys.exit(code)

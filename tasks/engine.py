@@ -1,0 +1,186 @@
+"""The Engine protocol: all that a worker knows about whatever runs a model.
+
+An adapter speaks its engine's dialect and nothing more. Deadlines, the event log, the single id and role
+chunk, and the bookkeeping across a takeover are the worker's. Every method runs in a greenlet that may be
+killed at any wait, so an adapter closes its response, and aborts the work, in `finally`.
+"""
+
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from typing import Any, Literal, Protocol
+
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+RESPONSES = "/v1/responses"
+MESSAGES = "/v1/messages"
+COUNT_TOKENS = "/v1/messages/count_tokens"
+ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS)
+
+Role = Literal["mixed", "prefill", "decode"]
+Json = dict[str, Any]
+
+
+class EngineError(Exception):
+    """Its text is shown to operators and clients, so it never holds a key."""
+
+
+class Rejected(EngineError):
+    """The client's mistake. It is relayed, never retried, and not held against the node."""
+
+    def __init__(self, status: int, message: str, *, error: Json | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        # The engine's own error object (type, param, code and unknown fields), without any outer wrapper.
+        self.error = error or {}
+
+
+class Busy(EngineError):
+    """Back-pressure: a 429, a 503 or "queue full". The job waits again and nobody is blamed."""
+
+    def __init__(self, message: str, retry_after: float | None = None) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class Unreachable(EngineError):
+    """The request never reached the engine, which is down or still loading. The text says which."""
+
+
+class Fault(EngineError):
+    """The engine took the request and failed: a 5xx, an error event, an abort or unreadable output."""
+
+
+class Died(Fault):
+    """The connection broke in mid-request."""
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    """How to reach an engine, as the operator gave it."""
+
+    url: str
+    kind: str | None = None  # None: detect it
+    api_key: str | None = field(default=None, repr=False)
+    model: str | None = None  # the configured model id
+    role: Role = "mixed"
+    bootstrap_port: int | None = None
+    tokenizer_path: str | None = None
+    chat_template: str | None = None
+    health_endpoint: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)  # the operator's; they may switch adapter features
+
+
+@dataclass(frozen=True)
+class KvBudget:
+    blocks: int
+    block_size: int
+
+
+@dataclass(frozen=True)
+class Discovery:
+    """What an engine says of itself. Figures are for one data-parallel rank."""
+
+    kind: str
+    models: list[str]  # the names that it answers to, the main one first
+    endpoints: list[str]
+    slots: int  # the engine's own figure, else a default for its kind
+    labels: dict[str, str] = field(default_factory=dict)
+    weights: str = ""  # equal on two engines only if one may continue the other's answers
+    dp_size: int | None = None
+    kv: KvBudget | None = None  # set only if jobs must be admitted by memory
+    cache_tokens: int | None = None  # the size of its prefix cache
+    protocols: list[str] = field(default_factory=list)  # for KV transfer: "ipc", "rdma", "tcp"
+    contact: Json = field(default_factory=dict)  # what the other leg of a split job must know in advance
+
+
+@dataclass(frozen=True)
+class EngineLoad:
+    running: int | None = None
+    waiting: int | None = None
+    tokens: int | None = None
+    kv_usage: float | None = None  # 0 to 1
+
+
+@dataclass(frozen=True)
+class Resume:
+    """The answer so far, of a single choice that holds plain text only."""
+
+    text: str
+    tokens: int
+    token_ids: list[int] | None  # None unless every chunk came with its ids
+
+
+@dataclass(frozen=True)
+class Leg:
+    """One side of a job that is split between a prefill node and a decode node."""
+
+    protocol: str
+    room: int  # random, below 2**63, the same on both legs and new for each attempt
+    prefill_contact: Json
+    prefill_rank: int | None
+    # On the decode leg: waits for what `Engine.prefill` returned. An engine whose legs run at once
+    # calls it late or never.
+    handoff: Callable[[], Json]
+
+
+@dataclass(frozen=True)
+class Call:
+    id: str  # of fixed length, new for each attempt, the same on both legs
+    endpoint: str
+    body: Json  # the client's, with `model` and `stream` set, and `include_usage` on chat and completions
+    headers: dict[str, str] = field(default_factory=dict)  # to pass on, such as traceparent
+    rank: int | None = None
+    resume: Resume | None = None
+    leg: Leg | None = None
+
+
+@dataclass(slots=True)
+class Output:
+    """One event of a stream, or the whole answer. It holds no field that only the adapter asked for."""
+
+    data: Json
+    whole: bool = False
+    event: str | None = None  # the SSE event's name, on /v1/responses and /v1/messages
+    token_ids: list[int] | None = None  # generated since the last output
+    tokens: int | None = None  # how many, where the count is known and the ids are not
+    prompt_tokens: int | None = None  # as soon as it is known
+
+
+# "tokens": the engine gets the original body, and itself honours max_tokens, stop strings and usage
+#           as if it had never been interrupted.
+# "text":   the worker lowers the body's token limits, watches stop strings at the seam and mends usage.
+#           The adapter only appends `Resume.text` to the prompt, and yields new text alone.
+Continuation = Literal["tokens", "text"]
+
+
+class Engine(Protocol):
+    def discover(self) -> Discovery:
+        """Raises EngineError while it cannot tell yet, and SetupError if it never will."""
+
+    def health(self) -> None:
+        """Raises EngineError unless the engine is ready for work."""
+
+    def load(self, rank: int | None) -> EngineLoad | None:
+        """None if the engine does not tell."""
+
+    def flush(self) -> None:
+        """Empty the prefix cache, or raise EngineError with the reason."""
+
+    def continuation(self, call: Call) -> Continuation | None:
+        """How `run` would carry on from `call.resume`; None if it cannot."""
+
+    def run(self, call: Call) -> Generator[Output, None, None]:
+        """Run a whole job, or with `call.leg` its decode leg, which yields the answer from its first token.
+
+        It ends where the engine's stream ends. The worker judges whether the answer was finished.
+        """
+
+    def prefill(self, call: Call) -> Json:
+        """Run the prefill leg. The result is small and goes to the decode leg's `Leg.handoff`.
+
+        A `prompt_tokens` entry in it corrects the gateway's estimate.
+        """
+
+    def close(self) -> None:
+        """Drop connections, and stop the engine if this object started it. Called after draining."""
