@@ -1,10 +1,61 @@
-"""Reads `.env`. Variables that are already set win."""
+"""Reads `.env` as `heroku local` does: KEY=value lines, nothing expanded, and variables already set win.
 
+Messages name a line by its number only, since it may hold a secret.
+"""
+
+import codecs
+import io
+import os
+import re
 from pathlib import Path
 
-from dotenv import load_dotenv
+from tasks.errors import SetupError
+
+LARGEST = 1 << 20
+_CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")
 
 
 def load_env_file(path: Path) -> None:
+    # A folder of this name is somebody's virtual environment.
     if path.is_file():
-        load_dotenv(path, interpolate=False, encoding="utf-8-sig")
+        for name, value in read_env_file(path).items():
+            os.environ.setdefault(name, value)
+
+
+def read_env_file(path: Path) -> dict[str, str]:
+    from dotenv.parser import parse_stream
+
+    values = {}
+    for entry in parse_stream(io.StringIO(_read_text(path), newline=None)):
+        text = entry.original.string
+        # The parser counts an entry from the blank lines before it.
+        line = entry.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+        if entry.key is None and not entry.error:
+            continue
+        if entry.error or entry.value is None or not re.fullmatch(r"[A-Za-z0-9_.-]+", entry.key or ""):
+            raise SetupError(f"Line {line} of {path} is not KEY=value: mend it, or start it with #.")
+        if text.partition("=")[2].lstrip().startswith(_CURLY_QUOTES):
+            raise SetupError(f"Line {line} of {path} has curly quotes around its value: use straight ones.")
+        values[str(entry.key)] = entry.value
+    return values
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LARGEST + 1)
+    except OSError as error:
+        raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
+    if len(raw) > LARGEST:
+        raise SetupError(f"{path} is larger than 1 MiB, so it is not a list of variables.")
+    # Windows PowerShell's `>` and Notepad's "Unicode" write UTF-16.
+    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"Line {line} of {path} is not UTF-8: save the file as UTF-8.") from None
+    if "\0" in text:
+        raise SetupError(f"{path} is not UTF-8 text: save it as UTF-8.")
+    # Files that were joined with `cat` have a byte order mark on later lines too.
+    return re.sub("(?m)^\ufeff+", "", text)
