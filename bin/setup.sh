@@ -38,8 +38,8 @@ install_project() {
         { read -r place; read -r last; read -r extras; } <"$stamp" || true
     fi
 
-    # An environment breaks when its folder is moved or copied, or its Python is removed.
-    if [ "${place:-$root}" != "$root" ] || [ ! -x "$venv/bin/pip" ] || ! "$venv/bin/python" -c '' 2>/dev/null; then
+    # An environment breaks when its folder is moved or copied, or its Python is removed. -P needs 3.11.
+    if [ "${place:-$root}" != "$root" ] || ! "$venv/bin/python" -P -c '' 2>/dev/null; then
         python=$(find_python) || exit
         say "Making $venv with $python."
         "$python" -m venv --clear "$venv" || die "Could not make $venv."
@@ -58,6 +58,7 @@ install_project() {
 
     say "Installing inferq${extras:+[$extras]}. The first time, this takes a few minutes."
     printf '%s\n' "$root" >"$stamp"
+    [ -e "$venv/bin/pip3" ] || "$venv/bin/python" -m ensurepip >/dev/null
     (cd "$root" && "$venv/bin/python" -m pip install --disable-pip-version-check \
         --constraint constraints.txt --editable ".${extras:+[$extras]}") >"$venv/install.log" 2>&1 || {
         tail -n 20 "$venv/install.log" >&2

@@ -1,0 +1,61 @@
+"""The Redis that `inferq up` runs when given none. It has no port, only a socket in a private folder."""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from app.cli.local.folder import make_private
+from app.cli.local.supervisor import Child, Stage, Supervisor
+from tasks.datadir import redis_socket
+from tasks.errors import SetupError
+
+GRACE = 30.0
+
+
+def start_redis(supervisor: Supervisor, program: str, folder: Path) -> None:
+    """Returns when Redis has loaded its file and answers, or `up` is told to stop."""
+    socket, files = redis_socket(folder), folder / "redis"
+    log = files / "redis.log"
+    make_private(socket.parent)
+    make_private(files)
+    options = {
+        "port": "0",
+        "unixsocket": str(socket),
+        "unixsocketperm": "700",
+        "dir": str(files),
+        "appendonly": "yes",
+        "appendfsync": "everysec",
+        "save": "",
+        "maxmemory-policy": "noeviction",
+        "logfile": str(log),
+        "loglevel": "warning",
+    }
+    command = [program, *(word for name, value in options.items() for word in (f"--{name}", value))]
+    # Redis refuses to start under a locale that is not installed, as is common over ssh.
+    child = Child("redis", command, os.environ | {"LC_ALL": "C"}, Stage.REDIS, GRACE)
+
+    with redis.Redis(
+        unix_socket_path=str(socket), socket_timeout=GRACE, retry=Retry(NoBackoff(), 0)
+    ) as client:
+        # One is left only if `up` and its keeper were both killed. Two on one file would ruin it.
+        with suppress(redis.ConnectionError):
+            client.shutdown()
+        log.unlink(missing_ok=True)
+        supervisor.start(child)
+        while not supervisor.stopping:
+            with suppress(redis.ConnectionError):  # which a Redis that is still loading raises too
+                client.ping()
+                return
+            if child.exits:
+                raise SetupError(f"The private Redis did not start: {_last_words(log)} (see {log}).")
+            supervisor.tick(redis_answers=False)
+
+
+def _last_words(log: Path) -> str:
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    return re.sub(r"^.*? # ", "", lines[-1]).rstrip(". ") if lines else "it left no log"
