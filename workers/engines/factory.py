@@ -1,0 +1,86 @@
+"""From what the operator gave to an Engine."""
+
+from collections.abc import Generator
+from dataclasses import replace
+
+from tasks.engine import Call, Continuation, Discovery, Engine, EngineLoad, EngineSpec, Json, Output
+from tasks.errors import SetupError
+from workers.engines.openai import OpenAIEngine
+from workers.engines.process import EngineProcess
+
+ADAPTERS: dict[str, type[OpenAIEngine]] = {adapter.kind: adapter for adapter in (OpenAIEngine,)}
+
+
+def open_engine(spec: EngineSpec) -> Engine:
+    """Does no I/O. Raises SetupError for a spec that can never work."""
+    return DetectedEngine(spec)
+
+
+def launch_engine(command: str, spec: EngineSpec) -> Engine:
+    """Start `command` with `{port}` filled in, and keep it running until `close()`."""
+    process = EngineProcess(command)
+    try:
+        return LaunchedEngine(replace(spec, url=f"http://127.0.0.1:{process.port}"), process)
+    except SetupError:
+        process.stop()
+        raise
+
+
+def detect(plain: OpenAIEngine) -> str:
+    return "openai"
+
+
+class DetectedEngine:
+    """Hands every call to the adapter for whatever answered the last `discover()`."""
+
+    def __init__(self, spec: EngineSpec) -> None:
+        if spec.kind and spec.kind not in ADAPTERS:
+            raise SetupError(f"Unknown engine type {spec.kind!r}; choose from {', '.join(ADAPTERS)}.")
+        self.spec = spec
+        self._adapter = ADAPTERS[spec.kind or "openai"](spec)
+
+    def discover(self) -> Discovery:
+        adapter = self._adapter
+        kind = self.spec.kind or detect(adapter)
+        if kind != adapter.kind:
+            adapter = ADAPTERS[kind](self.spec, adapter.http)
+        found = adapter.discover()
+        self._adapter = adapter
+        return found
+
+    def health(self) -> None:
+        self._adapter.health()
+
+    def load(self, rank: int | None) -> EngineLoad | None:
+        return self._adapter.load(rank)
+
+    def flush(self) -> None:
+        self._adapter.flush()
+
+    def continuation(self, call: Call) -> Continuation | None:
+        return self._adapter.continuation(call)
+
+    def run(self, call: Call) -> Generator[Output, None, None]:
+        return self._adapter.run(call)
+
+    def prefill(self, call: Call) -> Json:
+        return self._adapter.prefill(call)
+
+    def close(self) -> None:
+        self._adapter.close()
+
+
+class LaunchedEngine(DetectedEngine):
+    def __init__(self, spec: EngineSpec, process: EngineProcess) -> None:
+        super().__init__(spec)
+        self._process = process
+
+    def discover(self) -> Discovery:
+        self._process.check()
+        found = super().discover()
+        self._process.mark_serving()
+        return found
+
+    def close(self) -> None:
+        super().close()
+        self._process.stop()

@@ -1,0 +1,62 @@
+"""Asking an engine to carry on from the text of an interrupted answer."""
+
+from collections.abc import Mapping
+
+from tasks.engine import CHAT, COMPLETIONS, Call, Json
+from tasks.errors import SetupError
+
+# flags:   a last assistant message, with `continue_final_message` and no generation prompt
+# prefill: a last assistant message alone
+# prefix:  a last assistant message marked `"prefix": true`
+CHAT_STYLES = ("flags", "prefill", "prefix", "none")
+
+
+def chat_style(labels: Mapping[str, str], default: str) -> str:
+    style = labels.get("continuation", default)
+    if style not in CHAT_STYLES:
+        raise SetupError(f"The label continuation is {style!r}; choose from {', '.join(CHAT_STYLES)}.")
+    return style
+
+
+def can_continue(call: Call, style: str) -> bool:
+    body = call.body
+    if body.get("echo"):  # the text so far would hold the prompt
+        return False
+    if call.endpoint == COMPLETIONS:
+        return _single_prompt(body) is not None
+    if call.endpoint != CHAT or style == "none" or not body.get("messages"):
+        return False
+    if _is_open(body, style):
+        return isinstance(body["messages"][-1].get("content"), str)
+    return body.get("add_generation_prompt") is not False
+
+
+def continued_body(call: Call, style: str) -> Json:
+    body = call.body
+    if not (call.resume and call.resume.text):
+        return body
+    text = call.resume.text
+    if call.endpoint == COMPLETIONS:
+        return body | {"prompt": f"{_single_prompt(body)}{text}"}
+    messages = list(body["messages"])
+    last = messages.pop() if _is_open(body, style) else {"role": "assistant", "content": ""}
+    last = last | {"content": last["content"] + text}
+    if style == "prefix":
+        last["prefix"] = True
+    flags = {"continue_final_message": True, "add_generation_prompt": False} if style == "flags" else {}
+    return body | flags | {"messages": [*messages, last]}
+
+
+def _single_prompt(body: Json) -> str | None:
+    prompt = body.get("prompt")
+    if isinstance(prompt, list) and len(prompt) == 1:
+        prompt = prompt[0]
+    return prompt if isinstance(prompt, str) else None
+
+
+def _is_open(body: Json, style: str) -> bool:
+    """Whether the client itself began the answer, in a last assistant message."""
+    last = body["messages"][-1]
+    if not isinstance(last, dict) or last.get("role") != "assistant":
+        return False
+    return bool(style == "prefill" or last.get("prefix") or body.get("continue_final_message"))
