@@ -1,0 +1,210 @@
+"""The simulated model: slots, delays, the prefix cache, faults and the gate. It knows no wire format."""
+
+import asyncio
+import time
+from collections import OrderedDict, deque
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from tests.sim import text
+from tests.sim.http import Refuse
+
+HISTORY = 2000
+
+
+class Break(Exception):
+    """A scripted fault has come due; whoever holds the connection acts it out."""
+
+    def __init__(self, fault):
+        self.fault = fault
+
+
+@dataclass
+class Job:
+    record: dict  # what `Sim.requests()` shows
+    context: list  # the prompt's tokens
+    subject: str  # what the answer is a function of, with any answer so far
+    limit: int | None = None
+    stop: list = field(default_factory=list)
+    choices: int = 1
+    script: dict = field(default_factory=dict)  # the body's `sim` field
+    fault: dict | None = None
+    gate: tuple | None = None  # a count of tokens, and the event that lets the next one through
+    cached: int = 0
+    prefilled: bool = False  # its prompt was computed elsewhere
+    finish: dict = field(default_factory=dict)  # by choice
+
+
+class PrefixCache:
+    def __init__(self, options):
+        self.options = options
+        self.blocks = OrderedDict()
+
+    def visit(self, words):
+        """Store the prompt's blocks, and return how many of its tokens were there before."""
+        size = self.options.block_size
+        if not self.options.cache_tokens:
+            return 0
+        keys, key = [], 0
+        for start in range(0, len(words) - size + 1, size):
+            keys.append(key := hash((key, *words[start : start + size])))
+        hits = next((i for i, key in enumerate(keys) if key not in self.blocks), len(keys))
+        for key in reversed(keys):  # so that a prompt's tail is evicted before its head
+            self.blocks[key] = None
+            self.blocks.move_to_end(key)
+        while len(self.blocks) > self.options.cache_tokens // size:
+            self.blocks.popitem(last=False)
+        return hits * size
+
+
+class Model:
+    def __init__(self, options):
+        self.options = options
+        self.cache = PrefixCache(options)
+        self.faults = []
+        self.gate = None
+        self.opened = asyncio.Event()
+        self.queue = deque()
+        self.live = {}  # each job and its task, by the job's identity
+        self.running = self.held = 0
+        self.reset()
+
+    def reset(self):
+        self.records = deque(maxlen=HISTORY)
+        names = "seen completed aborted most_at_once prompt_tokens cached_tokens tokens flushes connections"
+        self.counts = dict.fromkeys(names.split(), 0)
+
+    def stats(self):
+        return self.counts | {"running": self.running, "waiting": len(self.queue), "held": self.held}
+
+    def release(self):
+        self.gate = None
+        self.opened.set()
+        self.opened = asyncio.Event()
+
+    def flush(self):
+        self.cache.blocks.clear()
+        self.counts["flushes"] += 1
+
+    def record(self, request, body):
+        record = {"path": request.path, "headers": request.headers, "body": body, "at": time.time()}
+        record |= {"state": "waiting", "tokens": 0}
+        self.records.append(record)
+        self.counts["seen"] += 1
+        return record
+
+    def script(self, job):
+        """Give the job the fault and the gate that are meant for it."""
+        own = job.script
+        fresh = own.get("always") or not text.split(job.subject)[1]
+        if fresh and own.get("on", self.options.name) == self.options.name:
+            job.fault = own if "fault" in own else None
+            job.gate = (own["hold"], self.opened) if "hold" in own else None
+        if not job.fault and self.faults:
+            job.fault = self.faults[0]
+            if job.fault.get("times") is not None:
+                job.fault["times"] -= 1
+                if job.fault["times"] <= 0:
+                    self.faults.pop(0)
+        if not job.gate and self.gate is not None:
+            job.gate = (self.gate, self.opened)
+
+    def is_full(self):
+        return 0 <= self.options.max_queue <= len(self.queue) and self.running >= self.options.slots
+
+    @asynccontextmanager
+    async def slot(self, job):
+        self.live[id(job)] = job, asyncio.current_task()
+        self.counts["most_at_once"] = max(self.counts["most_at_once"], len(self.live))
+        turn = asyncio.get_running_loop().create_future()
+        self.queue.append(turn)
+        self.admit()
+        try:
+            await turn
+            job.record["state"] = "running"
+            yield
+            job.record["state"] = "completed"
+            self.counts["completed"] += 1
+        except asyncio.CancelledError:
+            job.record["state"] = "aborted"
+            self.counts["aborted"] += 1
+            raise
+        except (Break, Refuse):
+            job.record["state"] = "failed"
+            raise
+        finally:
+            del self.live[id(job)]
+            if turn in self.queue:
+                self.queue.remove(turn)
+            elif not turn.cancelled():
+                self.running -= 1
+            self.admit()
+
+    def admit(self):
+        while self.queue and self.running < self.options.slots:
+            if not (turn := self.queue.popleft()).cancelled():
+                self.running += 1
+                turn.set_result(None)
+
+    async def prefill(self, job):
+        job.cached = job.record["cached_tokens"] = self.cache.visit(job.context)
+        self.counts["prompt_tokens"] += len(job.context)
+        self.counts["cached_tokens"] += job.cached
+        computed = job.record["computed_tokens"] = 0 if job.prefilled else len(job.context) - job.cached
+        delay = job.script.get("first_token_delay", self.options.first_token_delay)
+        if delay := delay + computed * self.options.prefill_delay:
+            await asyncio.sleep(delay)
+
+    async def checkpoint(self, job, sent):
+        if job.gate and job.gate[0] == sent:
+            self.held += 1
+            try:
+                await job.gate[1].wait()
+            finally:
+                self.held -= 1
+        if job.fault and job.fault.get("after", 0) == sent:
+            if job.fault["fault"] == "stall":
+                await asyncio.Future()
+            raise Break(job.fault)
+
+    async def generate(self, job):
+        """Yield (choice, text) for each token, and leave each choice's finish in `job.finish`."""
+        prompt, start, skip = text.split(job.subject)
+        length = job.script.get("length", self.options.length if job.limit is None else None)
+        delay = job.script.get("token_delay", self.options.token_delay)
+        seeds = {choice: text.seed_of(prompt, choice) for choice in range(job.choices)}
+        unsent = dict.fromkeys(seeds, "")
+        due, sent = time.monotonic(), 0
+        while seeds:
+            await self.checkpoint(job, sent)
+            ended = length is not None and start + sent >= length
+            if ended or sent == job.limit:
+                job.finish |= dict.fromkeys(seeds, "stop" if ended else "length")
+                return
+            if sent and delay:
+                due = max(due + delay, time.monotonic() - delay)
+                await asyncio.sleep(due - time.monotonic())
+            elif sent % 64 == 63:
+                await asyncio.sleep(0)
+            sent += 1
+            for choice, seed in list(seeds.items()):
+                piece = text.token_at(seed, start + sent - 1)[skip:]
+                if job.stop:
+                    last = sent == job.limit or start + sent == length
+                    piece, unsent[choice], stopped = _cut(unsent[choice] + piece, job.stop, last)
+                    if stopped:
+                        job.finish[choice] = "stop"
+                        del seeds[choice]
+                job.record["tokens"] += 1
+                self.counts["tokens"] += 1
+                yield choice, piece
+            skip = 0
+
+
+def _cut(pending, stops, last):
+    """What may be sent, what might still become a stop string, and whether one was met."""
+    if found := [at for stop in stops if (at := pending.find(stop)) >= 0]:
+        return pending[: min(found)], "", True
+    starts = (at for at in range(len(pending)) if any(stop.startswith(pending[at:]) for stop in stops))
+    at = len(pending) if last else next(starts, len(pending))
+    return pending[:at], pending[at:], False

@@ -1,0 +1,36 @@
+from dataclasses import dataclass
+
+from tests.sim.text import DEFAULT_LENGTH
+
+
+@dataclass
+class Options:
+    """Each is a flag of `python -m tests.sim`, and an argument of `Sim` and of `Sim.configure`."""
+
+    port: int = 0
+    host: str = "127.0.0.1"
+    dialect: str = "openai"  # openai, vllm, sglang, sglang-old, llamacpp or ollama
+    model: str = "sim"  # several are separated by commas
+    name: str = ""  # sent as `system_fingerprint`, and matched by a fault's `on`
+    api_key: str = ""
+    weights: str = "default"  # the version of its weights, in the dialects that report one
+    endpoints: str = ""  # such as "chat,completions"; by default all that the dialect has
+
+    slots: int = 8  # more requests than this wait in the engine's own queue
+    max_queue: int = -1  # more waiting requests than this are refused as busy
+    context: int = 1_000_000  # longer prompts get a 400
+    length: int = DEFAULT_LENGTH  # tokens in an answer when the request sets no limit
+
+    first_token_delay: float = 0.0  # seconds for each request
+    prefill_delay: float = 0.0  # seconds for each prompt token that is not cached
+    token_delay: float = 0.0  # seconds between tokens
+    cache_tokens: int = 0  # the size of the LRU prefix cache
+    block_size: int = 16
+
+    health_delay: float = 0.0
+    health_status: int = 200
+    extra_waiting: int = 0  # added to the reported queue, as if another client used the engine
+
+    dp_size: int = 1
+    role: str = "mixed"  # vllm and sglang: mixed, prefill or decode
+    bootstrap_port: int = 0  # sglang prefill; by default a free one
