@@ -1,0 +1,115 @@
+"""A model's load, estimated from readings of its counters. Pure."""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import astuple, replace
+
+TREND_WINDOWS = 3  # the slow average, against which growth is measured, spans so many windows
+
+
+class Counters(Struct, frozen=True):
+    """Totals since any fixed moment. All but `arrivals` are over the finished jobs."""
+
+    arrivals: float = 0
+    finished: float = 0
+    prompt_tokens: float = 0
+    answer_tokens: float = 0
+    prefill_seconds: float = 0
+    decode_seconds: float = 0
+
+
+class Reading(Struct, frozen=True):
+    counters: Counters | None  # None if they are missing
+    backlog: int = 0
+    oldest_wait: float = 0.0
+    running: int = 0
+
+
+class Load(Struct, frozen=True):
+    measured: bool = False  # False after a gap in the counters, and before their second reading
+    rate: float = 0.0  # requests a second
+    growth: float = 0.0  # of the rate, a second
+    prompt_tokens: float = 0.0  # of a request
+    answer_tokens: float = 0.0
+    prefill_pace: float = 0.0  # seconds a token, in one slot
+    decode_pace: float = 0.0
+    backlog: int = 0
+    oldest_wait: float = 0.0
+    running: float = 0.0  # on average
+    active_at: float = 0.0  # when a job last arrived, waited or ran
+
+    def forecast(self, seconds: float) -> float:
+        """The rate when a worker that is asked for now arrives. Only growth is extrapolated, and by half at most."""
+        return self.rate + min(max(0.0, self.growth) * seconds, self.rate / 2)
+
+
+class Gauge(Struct, frozen=True):
+    """What `observe` carries from one reading to the next."""
+
+    at: float | None = None
+    last: Counters | None = None
+    recent: Counters = Counters()  # decayed sums over the finished jobs
+    watched: float = 0.0  # seconds of readings in the averages
+    slow_rate: float = 0.0
+    load: Load = Load()
+
+
+def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
+    old = gauge.load
+    step = _difference(reading.counters, gauge.last)
+    active = gauge.at is None or step is None or step.arrivals or reading.backlog or reading.running
+    load = replace(
+        old,
+        measured=False,
+        backlog=reading.backlog,
+        oldest_wait=reading.oldest_wait,
+        active_at=now if active else old.active_at,
+    )
+    if step is None or gauge.at is None or now <= gauge.at:
+        return replace(gauge, at=now, last=reading.counters, load=load)
+
+    seconds = now - gauge.at
+    watched = gauge.watched + seconds
+
+    def average(value: float, new: float, span: float) -> float:
+        # Weighted by the time watched so far, so that the first readings are not averaged with zeros.
+        return value + (new - value) * math.expm1(-seconds / span) / math.expm1(-watched / span)
+
+    rate_now = step.arrivals / seconds
+    rate = average(old.rate, rate_now, window / 2)
+    slow_rate = average(gauge.slow_rate, rate_now, window / 2 * TREND_WINDOWS)
+    # While nothing finishes, the last known lengths and speeds stay.
+    kept = math.exp(-seconds / (window / 2)) if step.finished else 1.0
+    recent = Counters(
+        *(kept * total + new for total, new in zip(astuple(gauge.recent), astuple(step), strict=True))
+    )
+    # An answer of unknown length counts as one token, so that its time still counts.
+    prompt_tokens, answer_tokens = (
+        max(recent.prompt_tokens, recent.finished),
+        max(recent.answer_tokens, recent.finished),
+    )
+    load = replace(
+        load,
+        measured=True,
+        rate=rate,
+        growth=(rate - slow_rate) / (window / 2 * (TREND_WINDOWS - 1)),
+        prompt_tokens=_ratio(prompt_tokens, recent.finished),
+        answer_tokens=_ratio(answer_tokens, recent.finished),
+        prefill_pace=_ratio(recent.prefill_seconds, prompt_tokens),
+        decode_pace=_ratio(recent.decode_seconds, answer_tokens),
+        running=average(old.running, reading.running, window / 2),
+    )
+    return Gauge(now, reading.counters, recent, watched, slow_rate, load)
+
+
+def _difference(new: Counters | None, old: Counters | None) -> Counters | None:
+    """None if either is missing, or if the counters were reset in between."""
+    if new is None or old is None:
+        return None
+    steps = [after - before for after, before in zip(astuple(new), astuple(old), strict=True)]
+    return Counters(*steps) if min(steps) >= 0 else None
+
+
+def _ratio(total: float, count: float) -> float:
+    return total / count if count else 0.0

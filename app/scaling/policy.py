@@ -1,0 +1,172 @@
+"""How many workers a pool should have. Pure: `plan` maps what is known now to an advice and a new memory.
+
+Load is counted in busy slots: the arrival rate times the seconds that a request of the recent prompt and
+answer lengths holds a slot at the measured speeds. A pool gets enough slots that, by Erlang's C formula,
+few requests wait past the first-token target, and enough more to clear its backlog.
+"""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from app.scaling.load import Load
+from tasks.engine import Role
+
+LATE_SHARE = 0.01  # of requests that may miss the first-token target
+FULL = 0.9  # of a pool's slots, from which it is the reason that jobs wait
+
+
+class Limits(Struct, frozen=True):
+    role: Role = "mixed"
+    min: int = 0
+    max: int = 1
+    first_token_target: float = 2.0
+    between_token_target: float = 0.1
+    start_deadline: float = 600.0
+    start_retry: float = 30.0
+    scale_down_delay: float = 60.0
+    idle_timeout: float = 300.0
+
+
+class Supply(Struct, frozen=True):
+    desired: int = 0  # as last published; beyond `ready` they are starting
+    ready: int = 0
+    slots: int = 0  # of the ready workers
+    running: int = 0  # on them
+    outside_slots: int = 0  # of workers that the scaler did not start
+    blamed: bool = True  # whether the model's backlog waits for this pool
+
+
+class Memory(Struct, frozen=True):
+    asked: tuple[float, ...] = ()  # when each starting worker was asked for, oldest first
+    ready: int = 0
+    start_seconds: float = 0.0  # measured; 0 until a worker has started
+    worker_slots: float = 0.0
+    needs: tuple[tuple[float, int], ...] = ()  # (when, need), falling: the first is the window's highest
+    tight_at: float | None = None  # when the pool was last no larger than needed
+    retry_at: float = 0.0  # no more workers before then
+
+
+class Advice(Struct, frozen=True):
+    count: int
+    need: int  # for the present load alone; under a GPU budget, what lies above it is given up first
+    reason: str
+    urgent: bool = False  # it does not wait for the last decision's acknowledgement
+
+
+def plan(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory) -> tuple[Advice, Memory]:
+    memory = _follow_starts(now, supply, memory)
+    desired = supply.desired
+
+    if overdue := sum(now - asked > limits.start_deadline for asked in memory.asked):
+        reason = f"withdrew {_workers(overdue)} that did not arrive within {limits.start_deadline:g} s"
+        memory = replace(memory, retry_at=now + limits.start_retry, asked=memory.asked[overdue:])
+        return Advice(desired - overdue, desired - overdue, reason, urgent=True), memory
+
+    need, reason = _need(now, limits, supply, load, memory)
+    if need > limits.max:
+        need, reason = limits.max, f"{reason}; the maximum is {limits.max}"
+    elif need < limits.min:
+        need, reason = limits.min, f"{reason}; the minimum is {limits.min}"
+    memory = _remember(now, need, limits, desired, memory)
+
+    if need > desired and now < memory.retry_at:
+        return Advice(desired, desired, f"{reason}; pausing after a worker that did not arrive"), memory
+    if need >= desired or desired > limits.max:
+        return Advice(need, need, reason, urgent=desired == 0 < need), memory
+    waited = now - (memory.tight_at or 0)
+    if (load.backlog and supply.blamed) or (need and waited < limits.scale_down_delay):
+        return Advice(desired, need, f"{reason}; not shrinking yet"), memory
+    count = min(desired, memory.needs[0][1]) if need else 0
+    return Advice(count, need, reason), memory
+
+
+def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory) -> tuple[int, str]:
+    live = load.backlog + supply.running
+    if not live and not supply.desired:
+        return 0, "no job is waiting"
+    if not live and load.measured and now - load.active_at >= limits.idle_timeout:
+        return 0, f"no job for {limits.idle_timeout:g} s"
+    least = 0 if supply.outside_slots else 1
+    if not memory.worker_slots or not (supply.desired or supply.outside_slots):
+        return max(supply.desired, least), f"{load.backlog} waiting, and no worker serves yet"
+    if not load.measured:
+        return max(supply.desired, least), "holding, because the load is not known"
+    if not live and now - load.active_at >= limits.scale_down_delay / 2:
+        return least, "no recent job"
+
+    backlog = load.backlog if supply.blamed else 0
+    prefill = load.prompt_tokens * load.prefill_pace
+    hold = prefill if limits.role == "prefill" else prefill + load.answer_tokens * load.decode_pace
+    if not hold:  # nothing has finished, so only the live jobs tell
+        slots: float = supply.running + backlog
+        reason = f"{supply.running} running and {backlog} waiting"
+    else:
+        lead = memory.start_seconds
+        rate = load.forecast(lead)
+        # Jobs that are far longer than the finished ones show only as running and waiting.
+        busy = max(rate * hold, min(supply.running, load.running))
+        patience = max(limits.first_token_target - prefill, limits.first_token_target / 10)
+        slots = _staff(busy, patience / hold) + backlog * hold / max(lead, hold, limits.first_token_target)
+        reason = f"{rate:.3g} requests/s of {hold:.3g} s each and {backlog} waiting need {slots:.0f} slots"
+    need = max(least, math.ceil((slots - supply.outside_slots) / memory.worker_slots - 1e-9))
+
+    if backlog and load.oldest_wait > limits.first_token_target and need <= supply.ready >= supply.desired:
+        need, reason = supply.ready + 1, f"a job has waited {load.oldest_wait:.1f} s"
+    strain, what = _strain(limits, load, prefill)
+    # Spreading jobs thinner makes each faster, down to one job a worker.
+    if (thinner := min(math.ceil(supply.ready * strain), supply.running)) > need and strain > 0.8:
+        need, reason = thinner, what
+    return need, reason
+
+
+def _strain(limits: Limits, load: Load, prefill: float) -> tuple[float, str]:
+    """The engines' own pace over its target. Prefill may use half of the time to the first token."""
+    strains = []
+    if limits.role != "decode":
+        strains.append((2 * prefill / limits.first_token_target, f"a prefill takes {prefill:.2f} s"))
+    if limits.role != "prefill":
+        pace = load.decode_pace
+        strains.append((pace / limits.between_token_target, f"tokens come {pace * 1000:.0f} ms apart"))
+    return max(strains)
+
+
+def _staff(busy: float, patience: float) -> int:
+    """The fewest slots at which at most LATE_SHARE of the jobs wait longer than `patience` service times."""
+    if busy <= 0:
+        return 0
+    # Erlang's B recurrence forgets where it started, so a large load need not start it at zero.
+    slots = max(0, int(busy - 10 * math.sqrt(busy)))
+    blocked = 1 - slots / busy
+    while True:
+        slots += 1
+        blocked = busy * blocked / (slots + busy * blocked)
+        if slots > busy:
+            waits = slots * blocked / (slots - busy * (1 - blocked))
+            if waits * math.exp((busy - slots) * patience) <= LATE_SHARE:
+                return slots
+
+
+def _follow_starts(now: float, supply: Supply, memory: Memory) -> Memory:
+    arrived = max(0, supply.ready - memory.ready)
+    start_seconds = memory.start_seconds
+    for asked in memory.asked[:arrived]:
+        start_seconds = (start_seconds + now - asked) / 2 if start_seconds else now - asked
+    starting = max(0, supply.desired - supply.ready)
+    asked_at = (*memory.asked[arrived:], *[now] * starting)[:starting]
+    worker_slots = supply.slots / supply.ready if supply.ready else memory.worker_slots
+    return replace(
+        memory, asked=asked_at, ready=supply.ready, start_seconds=start_seconds, worker_slots=worker_slots
+    )
+
+
+def _remember(now: float, need: int, limits: Limits, desired: int, memory: Memory) -> Memory:
+    """A pool shrinks once it has been too large for the whole delay, to the highest need of its second half."""
+    needs = [(at, old) for at, old in memory.needs if old > need and now - at < limits.scale_down_delay / 2]
+    tight_at = now if need >= desired or memory.tight_at is None else memory.tight_at
+    return replace(memory, needs=(*needs, (now, need)), tight_at=tight_at)
+
+
+def _workers(count: int) -> str:
+    return "1 worker" if count == 1 else f"{count} workers"
