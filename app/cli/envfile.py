@@ -19,7 +19,7 @@ def load_env_file(path: Path) -> None:
     # A folder of this name is somebody's virtual environment.
     if path.is_file():
         for name, value in read_env_file(path).items():
-            os.environ.setdefault(name, value)
+            os.environb.setdefault(name.encode(), value.encode())  # as bytes, whatever the locale
 
 
 def read_env_file(path: Path) -> dict[str, str]:
