@@ -6,6 +6,8 @@ from tasks.settings import setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHORTEST_SECRET = 16
+# The field of a request to the engine that holds what the worker asks for, beside what the client does.
+ORDERS = "inferq"
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,61 @@
+"""The engine's process: `python -m workers.builtin`.
+
+Its parent writes one JSON line of orders to standard input and keeps the pipe open for as long as it lives.
+Standard output carries JSON lines back: any number of `progress`, then `ready` or `fatal`.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+import traceback
+from typing import Any, NoReturn
+
+from tasks.errors import EXIT_SETUP, SetupError
+from workers.builtin.settings import BuiltinSettings
+
+
+def main() -> NoReturn:
+    # Heroku and a terminal signal every process. The worker ends this one, once it has drained.
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    reports = os.dup(1)
+    os.dup2(2, 1)  # libraries print
+
+    def report(**fields: Any) -> None:
+        os.write(reports, json.dumps(fields).encode() + b"\n")
+
+    line = sys.stdin.readline()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    try:
+        orders = json.loads(line)
+        settings = BuiltinSettings(**orders["settings"])
+        report(progress="starting")
+
+        from workers.builtin.server import Server
+        from workers.builtin.startup import start
+
+        service = start(
+            orders["model"], settings, orders["role"], orders["slots"], lambda text: report(progress=text)
+        )
+        server = Server(service, orders["key"])
+        threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
+        report(ready={"port": server.server_port, "discovery": service.describe()})
+        service.work()
+    except SetupError as error:
+        report(fatal=str(error))
+        os._exit(EXIT_SETUP)
+    except Exception:
+        traceback.print_exc()
+    os._exit(1)  # after a CUDA fault, nothing in this process can be trusted
+
+
+def _exit_with_parent() -> None:
+    while os.read(0, 1024):
+        pass
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

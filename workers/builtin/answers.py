@@ -1,0 +1,102 @@
+"""An answer's pieces in OpenAI's shapes."""
+
+import secrets
+import time
+from collections.abc import Iterable, Iterator
+
+from tasks.engine import Json
+from workers.builtin.params import Chat, Generation
+from workers.builtin.sequence import Piece, Sequence
+from workers.builtin.text import Vocabulary
+
+
+class Answer:
+    """Each choice carries its `token_ids`, which the worker removes unless the client asked for them."""
+
+    def __init__(
+        self, model: str, params: Generation, sequences: list[Sequence], vocabulary: Vocabulary
+    ) -> None:
+        self._params = params
+        self._chat = isinstance(params, Chat)
+        self._sequences = sequences
+        self._vocabulary = vocabulary
+        kind = "chat.completion.chunk" if params.stream else "chat.completion"
+        self._head = {
+            "id": ("chatcmpl-" if self._chat else "cmpl-") + secrets.token_hex(12),
+            "object": kind if self._chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+
+    def chunks(self, pieces: Iterable[Piece]) -> Iterator[Json]:
+        counted = self._params.stream_options and self._params.stream_options.include_usage
+        head = self._head | ({"usage": None} if counted else {})
+        opened = set()
+        for piece in pieces:
+            if self._chat and piece.index not in opened:
+                opened.add(piece.index)
+                role = {"delta": {"role": "assistant", "content": ""}}
+                yield head | {"choices": [self._choice([Piece(piece.index, None, "", None)]) | role]}
+            yield head | {"choices": [self._choice([piece])]}
+        if counted:
+            yield head | {"choices": [], "usage": self._usage()}
+
+    def whole(self, pieces: Iterable[Piece]) -> Json:
+        choices: list[list[Piece]] = [[] for _ in self._sequences]
+        for piece in pieces:
+            choices[piece.index].append(piece)
+        return self._head | {"choices": [self._choice(each) for each in choices], "usage": self._usage()}
+
+    def _choice(self, pieces: list[Piece]) -> Json:
+        text = "".join(piece.text for piece in pieces)
+        choice: Json = {"index": pieces[0].index}
+        if not self._chat:
+            choice["text"] = text
+        elif self._params.stream:
+            choice["delta"] = {"content": text}
+        else:
+            choice["message"] = {"role": "assistant", "content": text}
+        choice |= {"logprobs": self._logprobs(pieces), "finish_reason": pieces[-1].finish}
+        choice["token_ids"] = [piece.token for piece in pieces if piece.token is not None]
+        return choice
+
+    def _logprobs(self, pieces: list[Piece]) -> Json | None:
+        rows = [
+            (
+                self._entry(piece.token, piece.logprobs.chosen),
+                [self._entry(*top) for top in piece.logprobs.top],
+            )
+            for piece in pieces
+            if piece.logprobs and piece.token is not None
+        ]
+        if not rows:
+            return None
+        if self._chat:
+            return {"content": [chosen | {"top_logprobs": top} for chosen, top in rows]}
+        return {
+            "tokens": [chosen["token"] for chosen, _ in rows],
+            "token_logprobs": [chosen["logprob"] for chosen, _ in rows],
+            "top_logprobs": [
+                {each["token"]: each["logprob"] for each in [*top, chosen]} for chosen, top in rows
+            ],
+            "text_offset": [piece.offset for piece in pieces if piece.logprobs],
+        }
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        spelling = self._vocabulary.spelling(token)
+        return {
+            "token": spelling.decode(errors="backslashreplace"),
+            "logprob": logprob,
+            "bytes": list(spelling),
+        }
+
+    def _usage(self) -> Json:
+        prompts = self._sequences[:: self._params.n]
+        prompt_tokens = sum(sequence.prompt_length for sequence in prompts)
+        completion_tokens = sum(sequence.generated for sequence in self._sequences)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(sequence.cached or 0 for sequence in prompts)},
+        }

@@ -1,0 +1,234 @@
+"""Chat and completions: a request becomes sequences, and their events become its answer."""
+
+import contextlib
+import secrets
+from collections.abc import Generator, Iterator
+from queue import Empty, SimpleQueue
+from typing import Any, NoReturn
+
+from tasks.engine import CHAT, COMPLETIONS, Json, Role
+from tasks.errors import Refusal
+from workers.builtin import kv_file
+from workers.builtin.answers import Answer
+from workers.builtin.params import MOST_CHOICES, Chat, Completion, invalid, parse, too_long
+from workers.builtin.prompts import Prompter
+from workers.builtin.runner import Runner
+from workers.builtin.sampling import Sampler
+from workers.builtin.scheduler import Scheduler
+from workers.builtin.sequence import Event, Piece, Prefilled, Sequence
+from workers.builtin.server import Request
+from workers.builtin.settings import BuiltinSettings
+from workers.builtin.text import TextStream, Vocabulary
+from workers.builtin.transfer import Outbox, collect
+
+_MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+_COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
+_CLIENT_CHECK = 0.1
+
+
+class GenerationService:
+    def __init__(
+        self,
+        model: str,
+        weights: str,
+        network: Any,
+        tokenizer: Any,
+        settings: BuiltinSettings,
+        role: Role,
+        slots: int,
+    ) -> None:
+        self._model, self._weights, self._settings, self._role, self._slots = (
+            model,
+            weights,
+            settings,
+            role,
+            slots,
+        )
+        chosen = network.generation_config.to_diff_dict()
+        self._defaults = {name: chosen[name] for name in _MODEL_DEFAULTS if chosen.get(name) is not None}
+        ends = chosen.get("eos_token_id", tokenizer.eos_token_id)
+        self._end_tokens = [ends] if isinstance(ends, int) else ends or []
+        self._vocabulary = Vocabulary(tokenizer, network.config.vocab_size, self._end_tokens)
+        self._runner = Runner(network, settings, slots)
+        self._prompter = Prompter(tokenizer, self._vocabulary.size, self._runner.context)
+        self._batch_tokens = settings.batch_tokens or (256 if self._runner.device.type == "cpu" else 2048)
+        self._scheduler = Scheduler(self._runner, self._batch_tokens, settings.prefix_cache)
+        self._outbox = Outbox(settings, self._runner.cache.nbytes) if role == "prefill" else None
+
+    def describe(self) -> Json:
+        runner, settings = self._runner, self._settings
+        tcp = settings.kv_port is not None if self._role == "prefill" else bool(settings.kv_secret)
+        return {
+            "endpoints": [CHAT, COMPLETIONS] if self._prompter.chats else [COMPLETIONS],
+            "slots": self._slots,
+            "weights": self._weights,
+            "labels": {
+                "device": str(runner.device),
+                "context_length": str(runner.context),
+                "batch_tokens": str(self._batch_tokens),
+            },
+            "kv": {"blocks": runner.blocks, "block_size": runner.block_size},
+            "cache_tokens": runner.blocks * runner.block_size if settings.prefix_cache else 0,
+            "protocols": [] if self._role == "mixed" else ["ipc", "tcp"] if tcp else ["ipc"],
+        }
+
+    def work(self) -> NoReturn:
+        self._scheduler.run()
+
+    def load(self) -> Json:
+        scheduler, pool = self._scheduler, self._scheduler.pool
+        return {
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting),
+            "tokens": (pool.total - pool.free) * self._runner.block_size,
+            "kv_usage": 1 - pool.free / pool.total,
+            "prompt_tokens_computed": scheduler.prompt_tokens_computed,
+            "preemptions": scheduler.preemptions,
+            "tickets": len(self._outbox) if self._outbox is not None else 0,
+        }
+
+    def flush(self) -> None:
+        self._scheduler.flush()
+
+    def answer(self, request: Request) -> Json | Generator[Json, None, None]:
+        if request.path not in (CHAT, COMPLETIONS):
+            raise Refusal(
+                404, "not_found", f"{self._model} generates text, and does not serve {request.path}."
+            )
+        kind: type[Chat | Completion] = Chat if request.path == CHAT else Completion
+        params = parse(kind, request.body, self._defaults)
+        params.check()
+        sequences = self._sequences(params)
+        prompt_tokens = sum(sequence.prompt_length for sequence in sequences[:: params.n])
+        openings = self._openings(params, sequences, request.orders.get("resume"))
+        if request.orders.get("prefill"):
+            return self._prefill(request, sequences[:: params.n]) | {"prompt_tokens": prompt_tokens}
+        if handoff := request.orders.get("handoff"):
+            self._take_over(handoff, sequences, params.n)
+
+        answer = Answer(self._model, params, sequences, self._vocabulary)
+        if params.stream:
+            return self._stream(request, answer, openings, sequences, prompt_tokens)
+        with self._running(sequences):
+            return answer.whole(self._pieces(request, openings, sequences))
+
+    def _sequences(self, params: Chat | Completion) -> list[Sequence]:
+        """`n` for each prompt. Everything that can be refused is refused here, before any work."""
+        if isinstance(params, Chat):
+            source, prompts = "messages", [self._prompter.chat(params)]
+            limit = params.max_completion_tokens or params.max_tokens
+            limit_name = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
+        else:
+            source, prompts = (
+                "prompt",
+                self._prompter.texts("prompt", params.prompt, MOST_CHOICES // params.n),
+            )
+            limit, limit_name = params.max_tokens, "max_tokens"
+        context, longest = self._runner.context, max(map(len, prompts))
+        if longest == context:
+            raise too_long(source, f"has {longest} tokens and leaves none for the answer", context)
+        if limit and longest + limit > context:
+            raise too_long(limit_name, f"asks for {limit} tokens after a prompt of {longest}", context)
+        if not all(0 <= token < self._vocabulary.size for token in params.logit_bias):
+            raise invalid(
+                "logit_bias", f"has a token outside the model's vocabulary of {self._vocabulary.size}"
+            )
+        limit = limit or (context if isinstance(params, Chat) else _COMPLETION_TOKENS)
+        grammar = None if params.schema is None else self._vocabulary.grammar(params.schema)
+        seed = secrets.randbits(64) if params.seed is None else params.seed
+        continues_text = not isinstance(params, Chat) or params.continue_final_message
+        events: SimpleQueue[Event] = SimpleQueue()
+        return [
+            Sequence(
+                index=number * params.n + choice,
+                tokens=prompt.copy(),
+                prompt_length=len(prompt),
+                max_tokens=min(limit, context - len(prompt)),
+                end_tokens=frozenset(() if params.ignore_eos and not grammar else self._end_tokens),
+                sampler=Sampler(params, f"{seed}:{choice}", prompt, grammar and grammar.deep_copy()),
+                text=TextStream(self._vocabulary, params.stops, continues_text),
+                events=events,
+            )
+            for number, prompt in enumerate(prompts)
+            for choice in range(params.n)
+        ]
+
+    def _openings(
+        self, params: Chat | Completion, sequences: list[Sequence], resume: Json | None
+    ) -> list[Piece]:
+        """What precedes the first new token: an echo, and what an interrupted answer had not sent yet."""
+        openings = []
+        for sequence in sequences:
+            text = (
+                self._prompter.decode(sequence.tokens)
+                if isinstance(params, Completion) and params.echo
+                else ""
+            )
+            if resume:
+                sent = [sequence.append(token) for token in resume["token_ids"] if not sequence.finish]
+                text = (text + "".join(sent))[resume["characters"] :]
+            if text or sequence.finish:
+                openings.append(Piece(sequence.index, None, text, sequence.finish))
+        return openings
+
+    def _prefill(self, request: Request, sequences: list[Sequence]) -> Json:
+        if self._outbox is None:
+            raise Refusal(500, "wrong_role", "This engine was not started for the prefill role.")
+        sequences = [sequence for sequence in sequences if not sequence.finish]
+        for sequence in sequences:
+            sequence.prefill_only = True
+        with self._running(sequences):
+            events = [_next_event(request, sequence.events) for sequence in sequences]
+        prompts = {sequence.index: sequence.tokens for sequence in sequences}
+        results = [event for event in events if isinstance(event, Prefilled)]
+        return self._outbox.deposit(kv_file.pack(self._weights, prompts, results))
+
+    def _take_over(self, handoff: Json, sequences: list[Sequence], n: int) -> None:
+        prompts = {sequence.index: sequence.tokens for sequence in sequences[::n] if not sequence.finish}
+        with collect(handoff["protocol"], handoff["ticket"], self._settings.kv_secret) as file:
+            results = kv_file.unpack(file, self._weights, prompts, self._runner.cache, self._vocabulary.size)
+        for result in results:
+            for sequence in sequences[result.index : result.index + n]:
+                sequence.prefilled = result
+
+    def _stream(
+        self,
+        request: Request,
+        answer: Answer,
+        openings: list[Piece],
+        sequences: list[Sequence],
+        prompt_tokens: int,
+    ) -> Generator[Json, None, None]:
+        note = {"prompt_tokens": prompt_tokens}
+        with self._running(sequences):
+            for chunk in answer.chunks(self._pieces(request, openings, sequences)):
+                yield chunk | note
+                note = {}
+
+    def _pieces(self, request: Request, openings: list[Piece], sequences: list[Sequence]) -> Iterator[Piece]:
+        yield from openings
+        unfinished = len(sequences) - sum(bool(piece.finish) for piece in openings)
+        while unfinished:
+            piece = _next_event(request, sequences[0].events)
+            assert isinstance(piece, Piece)
+            unfinished -= bool(piece.finish)
+            yield piece
+
+    @contextlib.contextmanager
+    def _running(self, sequences: list[Sequence]) -> Iterator[None]:
+        self._scheduler.submit([sequence for sequence in sequences if not sequence.finish])
+        try:
+            yield
+        finally:
+            for sequence in sequences:
+                sequence.cancelled = True
+
+
+def _next_event(request: Request, events: SimpleQueue[Event]) -> Piece | Prefilled:
+    while True:
+        request.check_client()
+        with contextlib.suppress(Empty):
+            event = events.get(timeout=_CLIENT_CHECK)
+            if isinstance(event, Exception):
+                raise event
+            return event

@@ -1,0 +1,189 @@
+"""The parameters that the engine honours. Any other is a 400 that names it, unless it changes nothing."""
+
+import re
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from tasks.engine import Json
+from tasks.errors import Refusal
+
+MOST_CHOICES = 128
+MOST_INPUTS = 2048
+
+# They describe the request, or tune a provider's storage and billing; the answer is the same without them.
+_HARMLESS = {
+    "metadata",
+    "model",
+    "parallel_tool_calls",
+    "prediction",
+    "prompt_cache_key",
+    "prompt_cache_options",
+    "prompt_cache_retention",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "user",
+}
+# Features that the engine lacks, with the values that do not ask for them.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "length_penalty": (1,),
+    "min_tokens": (0,),
+    "modalities": (["text"],),
+    "reasoning_effort": ("none",),
+    "skip_special_tokens": (True,),
+    "stop_token_ids": ([],),
+    "stream": (False,),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+}
+
+Count = Annotated[int, Meta(ge=1)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Stop = Annotated[str, Meta(max_length=1000)]
+Texts = str | list[str | int | list[int]]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class JsonSchema(Struct):
+    schema: Json = {}
+
+
+class ResponseFormat(Struct):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Generation(Struct, kw_only=True):
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: Count | None = None
+    n: Annotated[int, Meta(ge=1, le=MOST_CHOICES)] = 1
+    temperature: Annotated[float, Meta(ge=0, le=2)] = 1.0
+    top_p: Fraction = 1.0
+    top_k: Annotated[int, Meta(ge=-1)] = 0
+    min_p: Fraction = 0.0
+    seed: int | None = None
+    stop: Stop | Annotated[list[Stop], Meta(max_length=16)] = []
+    frequency_penalty: Penalty = 0.0
+    presence_penalty: Penalty = 0.0
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=10)] = 1.0
+    logit_bias: Annotated[dict[int, Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)] = {}
+    response_format: ResponseFormat | None = None
+    ignore_eos: bool = False
+    return_token_ids: bool = False
+
+    def check(self) -> None:
+        """Refuse parameters that contradict each other."""
+
+    @property
+    def logprob_count(self) -> int | None:
+        """How many alternatives to list with each token; None for no logprobs at all."""
+        raise NotImplementedError
+
+    @property
+    def stops(self) -> list[str]:
+        return [stop for stop in ([self.stop] if isinstance(self.stop, str) else self.stop) if stop]
+
+    @property
+    def schema(self) -> Json | None:
+        wanted = self.response_format
+        if wanted is None or wanted.type == "text":
+            return None
+        if wanted.type == "json_object":
+            return {"type": "object"}
+        if wanted.json_schema is None:
+            raise invalid("response_format", "of type json_schema needs a `json_schema`")
+        return wanted.json_schema.schema
+
+
+class TextPart(Struct):
+    type: Literal["text"]
+    text: str
+
+
+class Message(Struct):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: str | list[TextPart] | None = None
+    name: str | None = None
+    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+
+
+class Chat(Generation, kw_only=True):
+    messages: Annotated[list[Message], Meta(min_length=1)]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Meta(ge=0, le=20)] = 0
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: Json = {}
+
+    def check(self) -> None:
+        if self.top_logprobs and not self.logprobs:
+            raise invalid("top_logprobs", "needs `logprobs` to be true")
+
+    @property
+    def logprob_count(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+
+class Completion(Generation, kw_only=True):
+    prompt: Texts
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    echo: bool = False
+
+    def check(self) -> None:
+        if self.echo and self.logprobs is not None:
+            raise invalid("echo", "cannot be combined with `logprobs` on the built-in engine")
+
+    @property
+    def logprob_count(self) -> int | None:
+        return self.logprobs
+
+
+class Embedding(Struct):
+    input: Texts
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: Count | None = None
+
+
+Params = TypeVar("Params", bound=Struct)
+
+
+def invalid(param: str, problem: str, code: str = "invalid_value") -> Refusal:
+    return Refusal(400, code, f"`{param}` {problem.rstrip('.')}.", param=param)
+
+
+def too_long(param: str, problem: str, context: int) -> Refusal:
+    problem = f"{problem}, but this model's maximum context length is {context} tokens"
+    return invalid(param, problem, "context_length_exceeded")
+
+
+def parse(kind: type[Params], body: Json, defaults: Json | None = None) -> Params:
+    """A null is the same as leaving a parameter out."""
+    given = {name: value for name, value in body.items() if value is not None}
+    if given.get("tool_choice") == "none":
+        given.pop("tools", None)
+    for name, value in given.items():
+        if (
+            name not in kind.__struct_fields__
+            and name not in _HARMLESS
+            and value not in _NEUTRAL.get(name, ())
+        ):
+            raise invalid(name[:100], "is not supported by the built-in engine", "unsupported_parameter")
+    try:
+        return msgspec.convert((defaults or {}) | given, kind, str_keys=True)
+    except msgspec.ValidationError as error:
+        named = re.search(r"`\$\.(\w+)[^`]*`$", str(error)) or re.search(r"field `(\w+)`", str(error))
+        raise invalid(named[1] if named else "body", f"is not valid here: {str(error)[-300:]}") from None

@@ -1,0 +1,89 @@
+"""From a request's messages, texts or token ids to the token ids of its prompts."""
+
+import inspect
+from typing import Any
+
+from workers.builtin.params import Chat, Texts, invalid, too_long
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any, vocabulary_size: int, context: int) -> None:
+        self._tokenizer = tokenizer
+        self._size = vocabulary_size
+        self._context = context
+        # transformers' wrapper reconfigures the tokenizer on every call, which threads cannot share.
+        self._encoder = tokenizer.backend_tokenizer
+        self._encoder.no_truncation()
+        self._encoder.no_padding()
+        self._most_characters = context * max(map(len, tokenizer.get_vocab()))
+        # Among them is the template itself, which a client must not replace.
+        self._reserved = {"messages", "self", *inspect.signature(tokenizer.apply_chat_template).parameters}
+
+    @property
+    def chats(self) -> bool:
+        return bool(self._tokenizer.chat_template)
+
+    def chat(self, params: Chat) -> list[int]:
+        if not self.chats:
+            raise invalid("messages", "needs a chat template, and this model has none: use /v1/completions")
+        if reserved := self._reserved & params.chat_template_kwargs.keys():
+            raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
+        messages = []
+        for message in params.messages:
+            content = message.content or ""
+            messages.append(
+                {
+                    "role": "system" if message.role == "developer" else message.role,
+                    "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
+                }
+                | ({"name": message.name} if message.name else {})
+            )
+        self._check_characters("messages", sum(len(message["content"]) + 1 for message in messages))
+        opens_turn = params.add_generation_prompt
+        try:
+            text = self._tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=not params.continue_final_message if opens_turn is None else opens_turn,
+                continue_final_message=params.continue_final_message,
+                **params.chat_template_kwargs,
+            )
+        except Exception as error:  # a template raises whatever it likes
+            raise invalid("messages", f"does not fit the model's chat template: {str(error)[:300]}") from None
+        return self._checked("messages", self._encode("messages", text, special_tokens=False))
+
+    def texts(self, param: str, given: Texts, most: int) -> list[list[int]]:
+        """OpenAI's four forms: a text, token ids, or a list of either."""
+        single = isinstance(given, str) or all(isinstance(item, int) for item in given)
+        items: list[Any] = [given] if single else list(given)
+        if len(items) > most:
+            raise invalid(param, f"holds {len(items)} texts, and at most {most} are allowed")
+        if any(isinstance(item, int) for item in items):
+            raise invalid(param, "mixes token ids with texts or lists")
+        return [
+            self._checked(
+                param, self._encode(param, item, special_tokens=True) if isinstance(item, str) else item
+            )
+            for item in items
+        ]
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._encoder.decode(tokens))
+
+    def _encode(self, param: str, text: str, special_tokens: bool) -> list[int]:
+        self._check_characters(param, len(text))
+        # Only the batch form releases the GIL, which the running answers need.
+        return list(self._encoder.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids)
+
+    def _check_characters(self, param: str, count: int) -> None:
+        if count > self._most_characters:
+            raise too_long(param, f"has {count} characters", self._context)
+
+    def _checked(self, param: str, tokens: list[int]) -> list[int]:
+        if not tokens:
+            raise invalid(param, "is empty")
+        if len(tokens) > self._context:
+            raise too_long(param, f"has {len(tokens)} tokens", self._context)
+        if not 0 <= min(tokens) <= max(tokens) < self._size:
+            raise invalid(param, f"has a token outside the model's vocabulary of {self._size}")
+        return tokens

@@ -1,0 +1,72 @@
+"""The model and the memory of its KV cache: all that lives on the device."""
+
+from typing import Any
+
+import torch
+
+from tasks.errors import SetupError
+from workers.builtin import architectures, devices
+from workers.builtin.attention import Span, Step
+from workers.builtin.sequence import Sequence
+from workers.builtin.settings import BuiltinSettings
+
+
+class Runner:
+    def __init__(self, network: Any, settings: BuiltinSettings, slots: int) -> None:
+        config = network.config
+        self._network = network
+        self.device = network.device
+        self.block_size = settings.block_size
+        kv_heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        block_bytes = (
+            self.block_size * config.num_hidden_layers * 2 * kv_heads * width * network.dtype.itemsize
+        )
+
+        context = architectures.context_length(config)
+        context = min(context, settings.max_context or context)
+        self.blocks = (settings.kv_memory or devices.kv_memory(self.device)) // block_bytes
+        if not settings.kv_memory:
+            self.blocks = min(self.blocks, slots * -(-context // self.block_size))
+        if not self.blocks:
+            raise SetupError(f"--kv-memory must be at least {block_bytes} bytes, one block of this model.")
+        # One sequence alone always fits, so the oldest can always finish.
+        self.context = min(context, self.blocks * self.block_size)
+        # On a CPU, pages that were never written take no memory.
+        shape = (config.num_hidden_layers, self.blocks * self.block_size, 2, kv_heads, width)
+        self.cache = torch.empty(shape, dtype=network.dtype, device=self.device)
+
+    def forward(self, batch: list[tuple[Sequence, int]]) -> torch.Tensor:
+        """Compute so many more tokens of each sequence. Returns the logits of those that reach their end."""
+        tokens: list[int] = []
+        positions: list[int] = []
+        spans, last_rows = [], []
+        for sequence, count in batch:
+            end = sequence.computed + count
+            spans.append(Span(len(tokens), count, self._places(sequence)[:end]))
+            tokens += sequence.tokens[sequence.computed : end]
+            positions += range(sequence.computed, end)
+            if end == len(sequence.tokens):
+                last_rows.append(len(tokens) - 1)
+        output = self._network(
+            input_ids=torch.tensor([tokens], device=self.device),
+            position_ids=torch.tensor([positions], device=self.device),
+            logits_to_keep=torch.tensor(last_rows, dtype=torch.long, device=self.device),
+            use_cache=False,
+            step=Step(self.cache, spans),
+        )
+        return output.logits[0].float()
+
+    def read(self, sequence: Sequence) -> torch.Tensor:
+        """A copy of a sequence's keys and values, in an order that does not depend on the block size."""
+        return self.cache.index_select(1, self._places(sequence).to(self.device)).cpu()
+
+    def write(self, sequence: Sequence, kv: torch.Tensor) -> None:
+        """Fill in, from another engine's `read`, the tokens that the sequence has not computed."""
+        places = self._places(sequence)[sequence.computed :].to(self.device)
+        for layer, source in zip(self.cache, kv, strict=True):
+            layer.index_copy_(0, places, source[sequence.computed :].to(self.device))
+
+    def _places(self, sequence: Sequence) -> torch.Tensor:
+        starts = torch.tensor(sequence.blocks)[:, None] * self.block_size
+        return (starts + torch.arange(self.block_size)).flatten()[: len(sequence.tokens)]

@@ -1,0 +1,129 @@
+"""Continuous batching: choose, compute, record. One thread runs it, and others send it orders."""
+
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import NoReturn
+
+import torch
+
+from tasks.errors import Refusal
+from workers.builtin.blocks import BlockPool
+from workers.builtin.runner import Runner
+from workers.builtin.sequence import Piece, Prefilled, Sequence
+
+_MOST_RUNNING = 256
+
+
+class Scheduler:
+    def __init__(self, runner: Runner, batch_tokens: int, prefix_cache: bool) -> None:
+        self._runner = runner
+        self._batch_tokens = batch_tokens
+        self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self.pool = BlockPool(runner.blocks, runner.block_size, prefix_cache)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []  # oldest first
+        self.prompt_tokens_computed = 0
+        self.preemptions = 0
+
+    def submit(self, sequences: list[Sequence]) -> None:
+        self._orders.put(lambda: self.waiting.extend(sequences))
+
+    def flush(self) -> None:
+        done = threading.Event()
+        self._orders.put(self.pool.flush)
+        self._orders.put(done.set)
+        done.wait()
+
+    def run(self) -> NoReturn:
+        while True:
+            while not self._orders.empty() or not (self.running or self.waiting):
+                self._orders.get()()
+            self.step()
+
+    def step(self) -> None:
+        with torch.inference_mode():
+            self._drop_cancelled()
+            self._make_room()
+            if not (batch := self._choose()):
+                return
+            logits = iter(self._runner.forward(batch))
+            for sequence, count in batch:
+                self.prompt_tokens_computed += max(0, min(count, sequence.prompt_length - sequence.computed))
+                self.pool.advance(sequence, count)
+                if sequence.computed == len(sequence.tokens):
+                    self._produce(sequence, next(logits))
+
+    def _drop_cancelled(self) -> None:
+        self.waiting = deque(sequence for sequence in self.waiting if not sequence.cancelled)
+        for sequence in [sequence for sequence in self.running if sequence.cancelled]:
+            self._retire(sequence)
+
+    def _make_room(self) -> None:
+        """When answers outgrow the cache, the newest gives way, and is computed again once there is room."""
+        while not all(self.pool.grow(sequence) for sequence in self.running):
+            newest = self.running[-1]
+            self._retire(newest)
+            self.waiting.appendleft(newest)
+            self.preemptions += 1
+
+    def _choose(self) -> list[tuple[Sequence, int]]:
+        """A token for every answer under way, and up to `batch_tokens` of prompts, oldest first."""
+        batch, budget = [], self._batch_tokens
+        candidates = iter(self.running.copy())
+        while sequence := next(candidates, None) or (self._admit() if budget else None):
+            count = len(sequence.tokens) - sequence.computed
+            if count > 1 or not sequence.generated:
+                count = min(count, budget)
+                budget -= count
+            if count:
+                batch.append((sequence, count))
+        return batch
+
+    def _admit(self) -> Sequence | None:
+        """The next waiting sequence that has tokens to compute, if there is room for it."""
+        while self.waiting and len(self.running) < _MOST_RUNNING:
+            sequence = self.waiting[0]
+            # A spare block for each neighbour, or it would have to give way again at once.
+            if not self.pool.admit(sequence, spare=len(self.running)):
+                break
+            self.running.append(self.waiting.popleft())
+            prefilled, sequence.prefilled = sequence.prefilled, None
+            if sequence.cached is None:
+                sequence.cached = min(
+                    prefilled.cached if prefilled else sequence.computed, sequence.prompt_length
+                )
+            if prefilled is None:
+                return sequence
+            self._runner.write(sequence, prefilled.kv)
+            self.pool.advance(sequence, len(sequence.tokens) - sequence.computed)
+            self._produce(sequence, prefilled.logits.to(self._runner.device))
+            if sequence.blocks and self.pool.grow(sequence):
+                return sequence
+            if sequence.blocks:
+                break  # the next step makes room
+        return None
+
+    def _produce(self, sequence: Sequence, logits: torch.Tensor) -> None:
+        """Act on the logits that follow a sequence's last token."""
+        if sequence.prefill_only:
+            kv = self._runner.read(sequence)
+            self._retire(sequence)
+            sequence.events.put(Prefilled(sequence.index, kv, logits.cpu().clone(), sequence.cached or 0))
+            return
+        try:
+            token, logprobs = sequence.sampler.pick(logits)
+            offset = sequence.text.length
+            text = sequence.append(token)
+        except Refusal as refusal:
+            self._retire(sequence)
+            sequence.events.put(refusal)
+            return
+        if sequence.finish:
+            self._retire(sequence)
+        sequence.events.put(Piece(sequence.index, token, text, sequence.finish, logprobs, offset))
+
+    def _retire(self, sequence: Sequence) -> None:
+        self.running.remove(sequence)
+        self.pool.release(sequence)

@@ -1,0 +1,73 @@
+"""One choice of one request, as the scheduler sees it."""
+
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+import torch
+
+from workers.builtin.sampling import Logprobs, Sampler
+from workers.builtin.text import TextStream
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One more step of an answer. Its text is empty while a character or a stop string is incomplete."""
+
+    index: int
+    token: int | None
+    text: str
+    finish: str | None
+    logprobs: Logprobs | None = None
+    offset: int = 0  # of the token, in the answer's text
+
+
+@dataclass(frozen=True)
+class Prefilled:
+    """All that a decode engine needs to go on from a prompt without computing any of it."""
+
+    index: int
+    kv: torch.Tensor
+    logits: torch.Tensor
+    cached: int
+
+
+Event = Piece | Prefilled | Exception
+
+
+@dataclass(eq=False)
+class Sequence:
+    index: int
+    tokens: list[int]  # the prompt, then the answer so far
+    prompt_length: int
+    max_tokens: int
+    end_tokens: frozenset[int]
+    sampler: Sampler
+    text: TextStream
+    events: SimpleQueue[Event]
+    prefill_only: bool = False
+    prefilled: Prefilled | None = None
+    cancelled: bool = False
+    finish: str | None = None
+
+    blocks: list[int] = field(default_factory=list)
+    block_names: list[bytes] = field(default_factory=list)
+    computed: int = 0  # tokens whose keys and values are in `blocks`
+    cached: int | None = None  # prompt tokens that the prefix cache had at first
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    def append(self, token: int) -> str:
+        """Add a token, and return the text that may now be sent.
+
+        All state follows from the tokens, so appending an interrupted answer's restores it exactly.
+        """
+        self.tokens.append(token)
+        self.sampler.accept(token)
+        ended = token in self.end_tokens
+        last = ended or self.generated >= self.max_tokens
+        text = self.text.add(None if ended else token, last)
+        if last or self.text.stopped:
+            self.finish = "stop" if ended or self.text.stopped else "length"
+        return text

@@ -1,0 +1,87 @@
+"""Between tokens and text."""
+
+import codecs
+from collections.abc import Sequence
+from typing import Any
+
+import llguidance
+import llguidance.hf
+
+from tasks.engine import Json
+from workers.builtin.params import invalid
+
+# Free whitespace would let a small model fill its answer with blanks.
+_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+
+class Vocabulary:
+    """The bytes of each token, from which text and grammars both follow."""
+
+    def __init__(self, tokenizer: Any, size: int, end_tokens: Sequence[int]) -> None:
+        self.size = size  # of the model's output, which may be padded beyond the tokenizer's
+        self._tokenizer = tokenizer.backend_tokenizer
+        self._known = len(tokenizer)
+        self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
+        self._guidance = llguidance.hf.from_tokenizer(
+            tokenizer, n_vocab=max(size, self._known), eos_token=list(end_tokens) or None
+        )
+
+    def spelling(self, token: int) -> bytes:
+        return bytes(self._guidance.decode_bytes([token])) if token < self._known else b""
+
+    def content(self, token: int, opens_text: bool) -> bytes:
+        """What a token adds to an answer. SentencePiece starts a text with a space that is not part of it."""
+        content = b"" if token in self._special else self.spelling(token)
+        if (
+            opens_text
+            and content.startswith(b" ")
+            and not self._tokenizer.decode([token, token]).startswith(" ")
+        ):
+            return content[1:]
+        return content
+
+    def grammar(self, schema: Json) -> Any:
+        try:
+            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
+        except ValueError as error:
+            raise invalid("response_format", f"has a schema that cannot be read: {error}") from None
+        limits = llguidance.LLParserLimits(verbose_errors=False)
+        matcher = llguidance.LLMatcher(self._guidance, grammar, log_level=0, limits=limits)
+        if matcher.is_error():
+            raise invalid("response_format", f"has a schema that cannot be used: {matcher.get_error()[:300]}")
+        return matcher
+
+
+class TextStream:
+    """An answer's text, holding back half a character and whatever may still become a stop string."""
+
+    def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], continues_text: bool) -> None:
+        self._vocabulary = vocabulary
+        self._stops = stops
+        self._opening = not continues_text
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.length = 0  # of all that was decoded, held back or not
+        self.stopped = False
+
+    def add(self, token: int | None, last: bool) -> str:
+        content = b""
+        if token is not None:
+            content = self._vocabulary.content(token, self._opening)
+            self._opening = self._opening and not self._vocabulary.content(token, False)
+        new = self._decoder.decode(content, last)
+        self.length += len(new)
+        text = self._held + new
+        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+            self.stopped = True
+            return text[: min(found)]
+        safe = len(text) if last else self._safe_length(text)
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _safe_length(self, text: str) -> int:
+        for start in range(len(text)):
+            tail = text[start:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                return start
+        return len(text)

@@ -1,0 +1,92 @@
+"""The built-in engine: torch and transformers in a child process, reached like any other engine."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+from tasks.engine import (
+    CHAT,
+    COMPLETIONS,
+    Call,
+    Continuation,
+    Discovery,
+    EngineLoad,
+    Json,
+    KvBudget,
+    Output,
+    Rejected,
+    Role,
+)
+from workers.builtin.child import Child
+from workers.builtin.settings import ORDERS, BuiltinSettings
+
+
+class BuiltinEngine:
+    def __init__(self, model: str, settings: BuiltinSettings, role: Role, slots: int | None) -> None:
+        self._model = model
+        self.child = Child(model, settings, role, slots)
+
+    def discover(self) -> Discovery:
+        found = dict(self.child.serving()[1])
+        kv = found.pop("kv", None)
+        return Discovery(kind="builtin", models=[self._model], kv=kv and KvBudget(**kv), **found)
+
+    def health(self) -> None:
+        self.child.serving()[0].health()
+
+    def statistics(self) -> Json:
+        """The load, with counts of computed prompt tokens, preemptions and uncollected tickets."""
+        return self._control("GET", "/load")
+
+    def load(self, rank: int | None) -> EngineLoad:
+        found = self.statistics()
+        return EngineLoad(found["running"], found["waiting"], found.get("tokens"), found.get("kv_usage"))
+
+    def flush(self) -> None:
+        self._control("POST", "/flush_cache")
+
+    def continuation(self, call: Call) -> Continuation | None:
+        prompt = call.body.get("prompt")
+        several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+        if call.endpoint not in (CHAT, COMPLETIONS) or call.body.get("n") not in (None, 1) or several:
+            return None
+        return None if call.resume and call.resume.token_ids is None else "tokens"
+
+    def run(self, call: Call) -> Generator[Output, None, None]:
+        body = _body(call)
+        if call.leg:
+            body[ORDERS]["handoff"] = {"protocol": call.leg.protocol, "ticket": call.leg.handoff()}
+        client, _ = self.child.serving()
+        wants_ids = call.body.get("return_token_ids")
+        with closing(client.exchange(call.endpoint, body, {})) as outputs:
+            for output in outputs:
+                data = output.data
+                output.prompt_tokens = (
+                    data["usage"]["prompt_tokens"] if output.whole else data.pop("prompt_tokens", None)
+                )
+                output.token_ids = [
+                    token
+                    for choice in data.get("choices", ())
+                    for token in (choice["token_ids"] if wants_ids else choice.pop("token_ids"))
+                ]
+                yield output
+
+    def prefill(self, call: Call) -> Json:
+        body = _body(call)
+        body[ORDERS]["prefill"] = True
+        return self.child.serving()[0].answer(call.endpoint, body, {})
+
+    def close(self) -> None:
+        self.child.stop()
+
+    def _control(self, method: str, route: str) -> Json:
+        client, _ = self.child.serving()
+        return client.require(client.http.ask(method, route), route).object()
+
+
+def _body(call: Call) -> Json:
+    if ORDERS in call.body:  # or a client could send the engine to any address for a KV cache
+        message = f"`{ORDERS}` is not supported by the built-in engine."
+        error = {"message": message, "type": "invalid_request_error", "param": ORDERS}
+        raise Rejected(400, message, error=error | {"code": "unsupported_parameter"})
+    resume = call.resume and {"token_ids": call.resume.token_ids, "characters": len(call.resume.text)}
+    return call.body | {ORDERS: {"resume": resume}}
