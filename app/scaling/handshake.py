@@ -113,14 +113,14 @@ class Coordinator(_Party):
         """As last loaded or written."""
         return self._decision
 
-    def update(self, counts: Mapping[Role, int], *, force: bool = False) -> Outcome:
-        """Publish the counts; a role that is left out stays. `force` does not wait for an acknowledgement."""
+    def update(self, counts: Mapping[Role, int]) -> Outcome:
+        """Publish the counts; a role that is left out stays."""
         if any(count < 0 for count in counts.values()):
             raise ValueError("a count cannot be negative")
         last = self.load()
         if all(last.counts[role] == count for role, count in counts.items()):
             return "unchanged"
-        if not (force or last.acknowledged or self._waited_enough(last.id)):
+        if not (last.acknowledged or self._waited_enough(last.id)):
             return "skipped"
         # Past the acknowledged id too: if the last id was lost, an old acknowledgement must not cover this one.
         values = {DECISION_ID: str(max(last.id, last.scaled_id) + 1)}

@@ -6,6 +6,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 TREND_WINDOWS = 3  # the slow average, against which growth is measured, spans so many windows
+PACE_WINDOWS = 10  # the slowest pace is forgotten over so many
 
 
 class Counters(Struct, frozen=True):
@@ -34,6 +35,8 @@ class Load(Struct, frozen=True):
     answer_tokens: float = 0.0
     prefill_pace: float = 0.0  # seconds a token, in one slot
     decode_pace: float = 0.0
+    # An engine is slower when full. Sized by its pace in a lull, a pool would be too small after it.
+    busy_decode_pace: float = 0.0
     backlog: int = 0
     oldest_wait: float = 0.0
     running: float = 0.0  # on average
@@ -52,6 +55,7 @@ class Gauge(Struct, frozen=True):
     recent: Counters = Counters()  # decayed sums over the finished jobs
     watched: float = 0.0  # seconds of readings in the averages
     slow_rate: float = 0.0
+    surging: bool = False
     load: Load = Load()
 
 
@@ -70,7 +74,10 @@ def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
         return replace(gauge, at=now, last=reading.counters, load=load)
 
     seconds = now - gauge.at
-    watched = gauge.watched + seconds
+    expected = old.rate * seconds
+    surging = step.arrivals > 1.5 * expected + 4 * math.sqrt(expected + 1)
+    # Two readings in a row far beyond chance are a new level, not a burst: the averages start afresh.
+    watched = seconds if surging and gauge.surging else gauge.watched + seconds
 
     def average(value: float, new: float, span: float) -> float:
         # Weighted by the time watched so far, so that the first readings are not averaged with zeros.
@@ -89,6 +96,8 @@ def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
         max(recent.prompt_tokens, recent.finished),
         max(recent.answer_tokens, recent.finished),
     )
+    decode_pace = _ratio(recent.decode_seconds, answer_tokens)
+    faded = math.exp(-seconds / (window * PACE_WINDOWS))
     load = replace(
         load,
         measured=True,
@@ -97,10 +106,11 @@ def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
         prompt_tokens=_ratio(prompt_tokens, recent.finished),
         answer_tokens=_ratio(answer_tokens, recent.finished),
         prefill_pace=_ratio(recent.prefill_seconds, prompt_tokens),
-        decode_pace=_ratio(recent.decode_seconds, answer_tokens),
+        decode_pace=decode_pace,
+        busy_decode_pace=decode_pace + max(0.0, old.busy_decode_pace - decode_pace) * faded,
         running=average(old.running, reading.running, window / 2),
     )
-    return Gauge(now, reading.counters, recent, watched, slow_rate, load)
+    return Gauge(now, reading.counters, recent, watched, slow_rate, surging, load)
 
 
 def _difference(new: Counters | None, old: Counters | None) -> Counters | None:

@@ -21,11 +21,12 @@ class Limits(Struct, frozen=True):
     role: Role = "mixed"
     min: int = 0
     max: int = 1
+    headroom: float = 0.15
     first_token_target: float = 2.0
     between_token_target: float = 0.1
     start_deadline: float = 600.0
     start_retry: float = 30.0
-    scale_down_delay: float = 60.0
+    scale_down_delay: float = 240.0
     idle_timeout: float = 300.0
 
 
@@ -52,17 +53,16 @@ class Advice(Struct, frozen=True):
     count: int
     need: int  # for the present load alone; under a GPU budget, what lies above it is given up first
     reason: str
-    urgent: bool = False  # it does not wait for the last decision's acknowledgement
 
 
 def plan(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory) -> tuple[Advice, Memory]:
-    memory = _follow_starts(now, supply, memory)
+    memory = _follow_starts(now, limits, supply, memory)
     desired = supply.desired
 
     if overdue := sum(now - asked > limits.start_deadline for asked in memory.asked):
         reason = f"withdrew {_workers(overdue)} that did not arrive within {limits.start_deadline:g} s"
-        memory = replace(memory, retry_at=now + limits.start_retry, asked=memory.asked[overdue:])
-        return Advice(desired - overdue, desired - overdue, reason, urgent=True), memory
+        memory = replace(memory, retry_at=now + limits.start_retry)
+        return Advice(desired - overdue, desired - overdue, reason), memory
 
     need, reason = _need(now, limits, supply, load, memory)
     if need > limits.max:
@@ -74,7 +74,7 @@ def plan(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory)
     if need > desired and now < memory.retry_at:
         return Advice(desired, desired, f"{reason}; pausing after a worker that did not arrive"), memory
     if need >= desired or desired > limits.max:
-        return Advice(need, need, reason, urgent=desired == 0 < need), memory
+        return Advice(need, need, reason), memory
     waited = now - (memory.tight_at or 0)
     if (load.backlog and supply.blamed) or (need and waited < limits.scale_down_delay):
         return Advice(desired, need, f"{reason}; not shrinking yet"), memory
@@ -98,7 +98,7 @@ def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory
 
     backlog = load.backlog if supply.blamed else 0
     prefill = load.prompt_tokens * load.prefill_pace
-    hold = prefill if limits.role == "prefill" else prefill + load.answer_tokens * load.decode_pace
+    hold = prefill if limits.role == "prefill" else prefill + load.answer_tokens * load.busy_decode_pace
     if not hold:  # nothing has finished, so only the live jobs tell
         slots: float = supply.running + backlog
         reason = f"{supply.running} running and {backlog} waiting"
@@ -106,9 +106,11 @@ def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory
         lead = memory.start_seconds
         rate = load.forecast(lead)
         # Jobs that are far longer than the finished ones show only as running and waiting.
-        busy = max(rate * hold, min(supply.running, load.running))
+        busy = max(rate * hold, min(supply.running, load.running)) * (1 + limits.headroom)
         patience = max(limits.first_token_target - prefill, limits.first_token_target / 10)
-        slots = _staff(busy, patience / hold) + backlog * hold / max(lead, hold, limits.first_token_target)
+        slots = _staff(busy, patience / hold) + backlog * hold / max(
+            2 * lead, hold, limits.first_token_target
+        )
         reason = f"{rate:.3g} requests/s of {hold:.3g} s each and {backlog} waiting need {slots:.0f} slots"
     need = max(least, math.ceil((slots - supply.outside_slots) / memory.worker_slots - 1e-9))
 
@@ -148,13 +150,16 @@ def _staff(busy: float, patience: float) -> int:
                 return slots
 
 
-def _follow_starts(now: float, supply: Supply, memory: Memory) -> Memory:
+def _follow_starts(now: float, limits: Limits, supply: Supply, memory: Memory) -> Memory:
     arrived = max(0, supply.ready - memory.ready)
     start_seconds = memory.start_seconds
     for asked in memory.asked[:arrived]:
         start_seconds = (start_seconds + now - asked) / 2 if start_seconds else now - asked
     starting = max(0, supply.desired - supply.ready)
-    asked_at = (*memory.asked[arrived:], *[now] * starting)[:starting]
+    left = memory.asked[arrived:]
+    # A lower count has withdrawn the overdue ones first, and then the newest.
+    withdrawn = min(max(0, len(left) - starting), sum(now - asked > limits.start_deadline for asked in left))
+    asked_at = (*left[withdrawn:], *[now] * starting)[:starting]
     worker_slots = supply.slots / supply.ready if supply.ready else memory.worker_slots
     return replace(
         memory, asked=asked_at, ready=supply.ready, start_seconds=start_seconds, worker_slots=worker_slots

@@ -19,10 +19,11 @@ class EtcdSettings:
 @dataclass(frozen=True)
 class PlannerSettings(EtcdSettings):
     plan_interval: float = setting(5.0, "Seconds between plans; a sleeping model wakes sooner.", least=0.05)
-    plan_window: float = setting(30.0, "Seconds over which the planner averages the load.", least=0.1)
+    plan_window: float = setting(60.0, "Seconds over which the planner averages the load.", least=0.1)
+    headroom: float = setting(0.15, "Spare capacity for swings that outrun a start, as a share of the load.")
     advice_only: bool = setting(False, "Record the planner's decisions, but carry out only `inferq scale`'s.")
     gpu_budget: int | None = setting(None, "GPUs for all pools together; by default the local scaler's.")
-    scale_down_delay: float = setting(60.0, "Seconds that a pool must be too large before it shrinks.")
+    scale_down_delay: float = setting(240.0, "Seconds that a pool must be too large before it shrinks.")
     idle_timeout: float = setting(300.0, "Seconds without a job before a model loses its last worker.")
     start_retry: float = setting(30.0, "Seconds before a worker that never arrived is asked for again.")
     decision_wait: float = setting(15.0, "Most seconds that an unacknowledged decision holds up the next.")
@@ -30,7 +31,7 @@ class PlannerSettings(EtcdSettings):
 
 @dataclass(frozen=True)
 class ScalerSettings(EtcdSettings):
-    provider: str = setting("local", "local, heroku, kubernetes, or one that a package has added.")
+    provider: str | None = setting(None, "local, heroku, kubernetes, or one that a package has added.")
     scaler_interval: float | None = setting(
         None, "Seconds between passes; by default the provider's own.", least=0.02
     )

@@ -1,0 +1,81 @@
+"""What an operator declares about a model. It is stored as JSON beside the model."""
+
+import shlex
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from tasks.engine import Role
+from tasks.errors import Refusal
+
+MOST_WORKERS = 1000
+LONGEST_ID = 256
+
+Count = Annotated[int, Meta(ge=0, le=MOST_WORKERS)]
+Seconds = Annotated[float, Meta(ge=0.001, le=7 * 86400)]
+
+
+class _Strict(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass
+
+
+class PoolSpec(_Strict, frozen=True):
+    min: Count = 0
+    max: Count | None = 1  # None: the planner leaves the pool alone, and only counts set by hand apply
+    gpus: Annotated[int, Meta(ge=0, le=1024)] = 1  # for each worker
+    # The provider's name for the pool: a Heroku process type or a Kubernetes Deployment.
+    target: Annotated[str, Meta(pattern=r"\A[A-Za-z0-9][A-Za-z0-9_.-]{0,252}\Z")] | None = None
+
+
+class ModelSpec(_Strict, frozen=True):
+    pools: dict[Role, PoolSpec] = msgspec.field(default_factory=lambda: {"mixed": PoolSpec()})
+    # How the local provider starts a worker: this command, or else the built-in engine.
+    engine_cmd: Annotated[str, Meta(min_length=1, max_length=8192)] | None = None
+    slots: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    start_deadline: Seconds = 600.0
+    wait_timeout: Seconds | None = None
+    lifetime: Seconds | None = None
+    first_token_target: Seconds = 2.0
+    between_token_target: Seconds = 0.1
+
+
+class Declaration(msgspec.Struct, frozen=True):
+    model: str
+    spec: ModelSpec
+    namespace: str  # of its handshake
+    from_up: bool = False  # its workers take their engine from the scaler's environment
+    removed: bool = False  # kept only until its workers have gone
+
+
+def parse_spec(data: Any) -> ModelSpec:
+    try:
+        spec = msgspec.convert(data, ModelSpec)
+    except msgspec.ValidationError as error:
+        raise invalid(f"The declaration is not valid: {error}.") from None
+    if not spec.pools:
+        raise invalid("A declaration needs at least one pool.")
+    for role, pool in spec.pools.items():
+        if pool.max is not None and pool.min > pool.max:
+            raise invalid(f"The {role} pool's minimum, {pool.min}, is above its maximum, {pool.max}.")
+    planned = {role for role, pool in spec.pools.items() if pool.max}
+    if ("prefill" in planned) != ("decode" in planned) and not {"prefill", "decode"} <= spec.pools.keys():
+        raise invalid("A prefill pool and a decode pool need each other.")
+    try:
+        if spec.engine_cmd is not None and (not shlex.split(spec.engine_cmd) or "\0" in spec.engine_cmd):
+            raise ValueError("it is empty or holds a NUL")
+    except ValueError as error:
+        raise invalid(f"The engine command cannot be read: {str(error).lower()}.") from None
+    return spec
+
+
+def check_name(name: Any, what: str = "A model's id") -> str:
+    if not (
+        isinstance(name, str) and 0 < len(name) <= LONGEST_ID and name.isprintable() and name == name.strip()
+    ):
+        raise invalid(f"{what} takes 1 to {LONGEST_ID} printable characters, with no space at either end.")
+    return name
+
+
+def invalid(message: str) -> Refusal:
+    return Refusal(400, "invalid_request", message)

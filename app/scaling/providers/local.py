@@ -1,0 +1,145 @@
+"""Workers as child processes of the scaler, each with GPUs of its own."""
+
+import contextlib
+import os
+import secrets
+import subprocess
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from app.scaling.providers import Inventory, Member, Pool, ProviderError, ScaleRequest
+from app.scaling.settings import ScalerSettings
+from tasks.children import inferq_command
+from tasks.errors import EXIT_SETUP
+from tasks.logs import get_logger
+
+log = get_logger(__name__)
+
+# Runs a command beside a shell that sends it SIGTERM if standard input closes without a line. The scaler
+# holds the other end, so its workers stop even when it is killed outright.
+_TETHER = ["/bin/sh", "-c", 'exec 3<&0 </dev/null; (read line <&3 || kill $$) & exec "$@" 3<&-', "inferq"]
+
+
+def machine_gpus() -> list[str]:
+    """The GPUs that this process may hand out, as values for CUDA_VISIBLE_DEVICES."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [entry for part in visible.split(",") if (entry := part.strip()) and entry[0] != "-"]
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        return [str(index) for index in range(pynvml.nvmlDeviceGetCount())]
+    except pynvml.NVMLError:
+        return []
+
+
+@dataclass
+class _Child:
+    type: str
+    process: "subprocess.Popen[bytes]"
+    gpus: list[str]
+    kill_at: float | None = None  # set once it has been told to stop
+
+
+class LocalProvider:
+    interval = 0.25
+
+    def __init__(self, settings: ScalerSettings, command: Sequence[str] = ()) -> None:
+        self._command = list(command) or inferq_command("worker")
+        self._grace = settings.removal_timeout
+        self._gpus = machine_gpus()
+        self._pools: dict[str, Pool] = {}
+        self._counts: dict[str, int] = {}
+        self._children: dict[str, _Child] = {}
+
+    def read(self, pools: Sequence[Pool]) -> Inventory:
+        self._pools = {pool.type: pool for pool in pools}
+        self._counts = {kind: self._counts.get(kind, 0) for kind in self._pools}
+        for child in self._children.values():
+            if child.type not in self._pools:
+                self._stop(child)
+        self._reap()
+        problems = self._start_missing()
+        members = [_member(name, child) for name, child in self._children.items()]
+        return Inventory(dict(self._counts), members, problems=problems, gpus=len(self._gpus) or None)
+
+    def submit(self, request: ScaleRequest) -> None:
+        self._counts |= request.counts
+        for member in request.delete:
+            self._stop(self._children[member.id])
+        self._start_missing()
+
+    def close(self) -> None:
+        """Stop every worker, and wait while they drain."""
+        self._counts = {}
+        for child in self._children.values():
+            self._stop(child)
+        while self._children:
+            time.sleep(0.02)
+            self._reap()
+
+    def _stop(self, child: _Child) -> None:
+        if child.kill_at is None:
+            child.kill_at = time.monotonic() + self._grace
+            child.process.terminate()
+
+    def _reap(self) -> None:
+        for name, child in list(self._children.items()):
+            tether = child.process.stdin
+            assert tether
+            if child.process.poll() is None:
+                if child.kill_at is not None and time.monotonic() > child.kill_at:
+                    child.process.kill()
+                continue
+            child.gpus = []
+            if not tether.closed:
+                with contextlib.suppress(BrokenPipeError), tether:
+                    tether.write(b"\n")
+            if child.kill_at is not None:
+                del self._children[name]
+
+    def _start_missing(self) -> dict[str, str]:
+        problems = {}
+        for kind, count in self._counts.items():
+            pool = self._pools[kind]
+            wanted = pool.spec.gpus if self._gpus else 0
+            have = sum(child.type == kind and child.kill_at is None for child in self._children.values())
+            for _ in range(count - have):
+                taken = {gpu for child in self._children.values() for gpu in child.gpus}
+                free = [gpu for gpu in self._gpus if gpu not in taken]
+                if len(free) < wanted:
+                    problems[kind] = (
+                        f"a worker needs {wanted} of the {len(self._gpus)} GPUs, and {len(free)} are free"
+                    )
+                    break
+                self._start(pool, free[:wanted])
+        return problems
+
+    def _start(self, pool: Pool, gpus: list[str]) -> None:
+        name, declaration = f"{pool.role}-{secrets.token_hex(3)}", pool.declaration
+        env = {**os.environ, "INFERQ_NAME": name, "INFERQ_ROLE": pool.role}
+        if not declaration.from_up:
+            # Emptied rather than removed, or a .env file would set them again.
+            env |= {"INFERQ_ENGINE": "", "INFERQ_BRIDGE": "", "INFERQ_MODEL": declaration.model}
+            env["INFERQ_ENGINE_CMD"] = declaration.spec.engine_cmd or ""
+        if declaration.spec.slots:
+            env["INFERQ_SLOTS"] = str(declaration.spec.slots)
+        if gpus:
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+            env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order in which NVML counts
+        try:
+            process = subprocess.Popen([*_TETHER, *self._command], env=env, stdin=subprocess.PIPE)
+        except OSError as error:
+            raise ProviderError(f"a worker cannot be started: {error.strerror}") from None
+        self._children[name] = _Child(pool.type, process, gpus)
+        log.info("scaler.worker_started", worker=name, model=declaration.model, pid=process.pid, gpus=gpus)
+
+
+def _member(name: str, child: _Child) -> Member:
+    code = child.process.returncode
+    if child.kill_at is not None or code is None:
+        return Member(name, child.type, name, "running" if child.kill_at is None else "deleting")
+    how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"
+    detail = f"worker {name} {how}; see the scaler's log"
+    return Member(name, child.type, name, "failed", detail=detail, hopeless=code == EXIT_SETUP)

@@ -1,0 +1,200 @@
+"""One pass of the scaler: read the provider once, bring each pool towards its count, and submit once."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import msgspec
+
+from app.scaling.change import Change, replicas
+from app.scaling.providers import Inventory, Member, Pool, Provider, ScaleRequest
+from app.scaling.settings import ScalerSettings
+from tasks.logs import get_logger
+
+log = get_logger(__name__)
+
+LONGEST_BACKOFF = 60.0
+
+
+@dataclass(frozen=True)
+class Worker:
+    """A worker's nodes of one pool, as the queue sees them."""
+
+    name: str
+    host: str
+    state: Literal["serving", "draining", "absent"]
+    slots: int = 0
+    running: int = 0
+
+
+class PoolReport(msgspec.Struct):
+    count: int | None = None  # that the provider has been asked for; None if it cannot run this pool
+    serving: int = 0
+    done: bool = False  # it has the count that was wanted, and all of them serve
+    problem: str | None = None
+
+
+@dataclass
+class _Replica:
+    members: list[Member]
+    workers: list[Worker]
+
+    @property
+    def id(self) -> str:
+        return min(member.id for member in self.members)
+
+    @property
+    def crashed(self) -> bool:
+        return any(member.status == "failed" for member in self.members)
+
+    @property
+    def draining(self) -> bool:
+        return any(worker.state == "draining" for worker in self.workers)
+
+    @property
+    def serving(self) -> bool:
+        return not self.crashed and not self.draining and any(w.state == "serving" for w in self.workers)
+
+    @property
+    def running(self) -> int:
+        return sum(worker.running for worker in self.workers)
+
+    @property
+    def rank(self) -> int:
+        return max(member.rank or 0 for member in self.members)
+
+
+class Reconciler:
+    def __init__(
+        self,
+        provider: Provider,
+        drain: Callable[[str], object],
+        settings: ScalerSettings,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._provider = provider
+        self._drain = drain
+        self._settings = settings
+        self._clock = clock
+        self._submitted: ScaleRequest | None = None
+        self._unsettled_since: float | None = None
+        self._absent_since: dict[str, float] = {}  # by replica
+        self._leaving_since: dict[str, float] = {}
+        self._backoff: dict[
+            str, tuple[float, float]
+        ] = {}  # by type: the last replacement's time, and the pause
+
+    def run(
+        self, pools: Sequence[Pool], wanted: Mapping[str, int], workers: Mapping[str, Sequence[Worker]]
+    ) -> tuple[Inventory, dict[str, PoolReport]]:
+        """`wanted`, `workers` and the reports are by type. A pool that `wanted` leaves out keeps its count."""
+        inventory = self._provider.read(pools)
+        now = self._clock()
+        settled = self._settled(now, inventory)
+        listed = {member.id for member in inventory.members}
+        for times in (self._absent_since, self._leaving_since):
+            for gone in times.keys() - listed:
+                del times[gone]
+
+        change, reports = Change(inventory), {}
+        for pool in pools:
+            problem = inventory.problems.get(pool.type)
+            if (count := inventory.counts.get(pool.type)) is None:
+                reports[pool.type] = PoolReport(problem=problem)
+                continue
+            live = _join(replicas(inventory, pool.type), workers.get(pool.type, ()))
+            want = wanted.get(pool.type, count)
+            if settled:
+                staying = self._shrink(now, pool, live, count, want, change)
+                self._replace_failed(now, pool, staying, change)
+            serving = sum(replica.serving for replica in live)
+            details = (member.detail for replica in live if not replica.serving for member in replica.members)
+            problem = problem or next(filter(None, details), None)
+            reports[pool.type] = PoolReport(count, serving, settled and count == want <= serving, problem)
+
+        if request := change.request():
+            self._provider.submit(request)
+            self._submitted = request
+            log.info(
+                "scaler.submitted", counts=request.counts, delete=[each.address for each in request.delete]
+            )
+        return inventory, reports
+
+    def _settled(self, now: float, inventory: Inventory) -> bool:
+        """Whether the inventory shows the last request. Acting on an older one would count a deletion twice."""
+        shown = inventory.settled
+        if request := self._submitted:
+            staying = {member.id for member in inventory.members if member.status != "deleting"}
+            shown &= all(inventory.counts.get(kind, count) == count for kind, count in request.counts.items())
+            shown &= not any(member.id in staying for member in request.delete)
+        if shown:
+            self._submitted = self._unsettled_since = None
+            return True
+        if self._unsettled_since is None:
+            self._unsettled_since = now
+        if now - self._unsettled_since < self._settings.settle_timeout:
+            return False
+        log.warning("scaler.never_settled", seconds=self._settings.settle_timeout)
+        self._submitted = self._unsettled_since = None
+        return True
+
+    def _shrink(
+        self, now: float, pool: Pool, live: list[_Replica], count: int, want: int, change: Change
+    ) -> list[_Replica]:
+        """Set the count, which falls only as drained replicas go. Returns those that stay."""
+        have = min(len(live), count)  # more than its count, as in a rollout, is the platform's affair
+        change.resize(pool.type, max(want, have))
+        live = sorted(
+            live,
+            key=lambda each: (-each.rank, not each.crashed, not each.draining, each.serving, each.running),
+        )
+        surplus = max(0, have - want)
+        in_turn = True
+        for replica in live[:surplus]:
+            since = self._leaving_since.setdefault(replica.id, now)
+            undrained = [worker for worker in replica.workers if worker.state != "draining"]
+            for worker in undrained:
+                self._drain(worker.name)
+            # One that was told only now may have been given a job since it was read.
+            drained = replica.crashed or not (undrained or replica.running)
+            if in_turn and (drained or now - since >= self._settings.removal_timeout):
+                change.delete(replica.id)
+            elif replica.rank:
+                in_turn = False  # the platform would take this one before the next
+        for replica in live[surplus:]:
+            self._leaving_since.pop(replica.id, None)
+        return live[surplus:]
+
+    def _replace_failed(self, now: float, pool: Pool, staying: list[_Replica], change: Change) -> None:
+        failed = []
+        for replica in staying:
+            if replica.serving:
+                self._absent_since.pop(replica.id, None)
+                continue
+            absent = now - self._absent_since.setdefault(replica.id, now)
+            if replica.crashed or (absent > pool.declaration.spec.start_deadline and not replica.running):
+                failed.append(replica)
+        at, pause = self._backoff.get(pool.type, (now, 0.0))
+        if not failed or now - at < pause:
+            return
+        # The pause doubles while workers keep failing, so that a broken one is not started in a tight loop.
+        recent = now - at < 2 * LONGEST_BACKOFF
+        self._backoff[pool.type] = (now, min(LONGEST_BACKOFF, max(1.0, 2 * pause if recent else 0)))
+        for replica in failed:
+            causes = [member.detail for member in replica.members if member.detail]
+            log.warning(
+                "scaler.replacing", member=replica.members[0].address, why=causes or "it does not serve"
+            )
+            change.delete(replica.id, replace=True)
+
+
+def _join(groups: list[list[Member]], workers: Sequence[Worker]) -> list[_Replica]:
+    by_address: dict[str, list[Worker]] = {}
+    for worker in workers:
+        for address in {worker.name, worker.host}:
+            by_address.setdefault(address, []).append(worker)
+    return [
+        _Replica(group, [w for member in group for w in by_address.get(member.address, [])])
+        for group in groups
+    ]
