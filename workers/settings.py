@@ -39,7 +39,7 @@ class WorkerSettings:
     claim_timeout: float = setting(10.0, "Seconds after which an unclaimed attempt is taken back.", least=0.05)
     drain_timeout: float = setting(20.0, "Seconds that a draining worker gives its running jobs.")
     first_token_timeout: float = setting(120.0, "Seconds an engine may take to start an answer.", least=0.01)
-    stall_timeout: float = setting(30.0, "Seconds an engine may take between tokens.", least=0.01)
+    stall_timeout: float = setting(60.0, "Seconds an engine may take between tokens.", least=0.01)
     hold_tool_calls: bool = setting(False, "Send a tool call only when whole, so that it survives a takeover.")
     max_answer: int = setting(64 << 20, "Most bytes in one job's event log.", least=1024)
     load_interval: float = setting(1.0, "Seconds between readings of an engine's load.", least=0.01)

@@ -1,0 +1,30 @@
+"""API keys, which are stored only as hashes."""
+
+import hashlib
+
+import msgspec
+
+from tasks.records import Limits, Priority, Record
+from tasks.store import Store
+
+
+class ApiKey(Record):
+    id: str  # letters and digits; the owner of its jobs
+    name: str
+    created: int
+    models: list[str] = []  # none: all
+    highest: Priority = "interactive"
+    limits: Limits | None = None
+    revoked: int | None = None
+
+
+def key_digest(secret: str) -> str:
+    """Keys are long and random, so a plain hash is enough."""
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def find_key(store: Store, digest: str) -> tuple[ApiKey | None, bool]:
+    """The key, unless it is unknown or revoked; and whether any key was ever made."""
+    text, any_exists = store.execute(("HGET", store.key("keys"), digest), ("EXISTS", store.key("keys")))
+    key = msgspec.json.decode(text, type=ApiKey) if text else None
+    return (key if key and not key.revoked else None), bool(any_exists)

@@ -1,0 +1,68 @@
+"""Engines added through POST /workers. A bridge worker adopts each under a lease."""
+
+import hashlib
+
+import msgspec
+
+from tasks.engine import Role
+from tasks.records import Record
+from tasks.routing import Policy
+from tasks.store import Store
+
+
+class BridgedEngine(Record):
+    url: str
+    role: Role = "mixed"
+    kind: str | None = None
+    api_key: str | None = None
+    model: str | None = None
+    slots: int | None = None
+    dp_aware: bool = False
+    bootstrap_port: int | None = None
+    tokenizer_path: str | None = None
+    chat_template: str | None = None
+    policy_hint: Policy | None = None
+    labels: dict[str, str] = {}
+    priority: int = 50
+    cost: float = 1.0
+    paused: bool = False
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256(plain_url(self.url).encode()).hexdigest()[:16]
+
+
+def plain_url(url: str) -> str:
+    """An engine's address as it is shown and compared: without credentials, a query or a final /v1."""
+    scheme, _, rest = url.partition("://")
+    place, slash, path = rest.partition("?")[0].partition("/")
+    return f"{scheme}://{place.rpartition('@')[2]}{slash}{path}".rstrip("/").removesuffix("/v1")
+
+
+def lease_name(engine_id: str) -> str:
+    return f"engine:{engine_id}"
+
+
+def list_engines(store: Store) -> dict[str, BridgedEngine]:
+    stored = store.redis.hgetall(store.key("engines"))
+    return {name.decode(): msgspec.json.decode(text, type=BridgedEngine) for name, text in stored.items()}
+
+
+def add_engine(store: Store, engine: BridgedEngine) -> bool:
+    """False if its URL is already there."""
+    return bool(store.redis.hsetnx(store.key("engines"), engine.id, msgspec.json.encode(engine)))
+
+
+def update_engine(store: Store, engine: BridgedEngine) -> None:
+    store.run("update_engine", id=engine.id, engine=msgspec.json.encode(engine).decode())
+
+
+def remove_engine(store: Store, engine_id: str) -> None:
+    """Its bridge drains it and lets it go."""
+    store.redis.hdel(store.key("engines"), engine_id)
+
+
+def unadopted(store: Store) -> list[BridgedEngine]:
+    engines = list_engines(store)
+    holders = store.redis.mget([store.key("lease", lease_name(each)) for each in engines]) if engines else []
+    return [engine for engine, holder in zip(engines.values(), holders, strict=True) if not holder]

@@ -1,0 +1,97 @@
+"""The one place that makes Redis connections: plain, TLS, a Unix socket, or by way of Sentinel."""
+
+import random
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import redis
+from redis.backoff import NoBackoff
+from redis.connection import parse_url
+from redis.retry import Retry
+
+from tasks.datadir import data_dir, redis_socket
+from tasks.errors import SetupError
+from tasks.settings import RedisSettings
+
+_SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
+
+
+def redis_url(settings: RedisSettings) -> str:
+    """The configured Redis, else the private one of `inferq up`, else the usual local one."""
+    if settings.redis_url:
+        return settings.redis_url
+    private = redis_socket(data_dir(settings.data_dir))
+    return f"unix://{private}" if settings.data_dir or private.exists() else "redis://127.0.0.1:6379/0"
+
+
+def redis_address(settings: RedisSettings) -> str:
+    """Where Redis is, without its password."""
+    url = redis_url(settings)
+    return url.partition("://")[2].rpartition("@")[2].partition("?")[0]
+
+
+def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnectionPool:
+    url = redis_url(settings)
+    scheme = url.partition("://")[0]
+    if scheme not in _SCHEMES:
+        raise SetupError(f"The Redis URL must start with one of {', '.join(s + '://' for s in _SCHEMES)}.")
+    options: dict[str, Any] = {
+        "socket_timeout": settings.redis_timeout,
+        "socket_connect_timeout": settings.redis_timeout,
+        # A silent retry would lose a popped message. Callers retry, and know what is safe.
+        "retry": Retry(NoBackoff(), 0),
+        "protocol": 2,
+    }
+    if scheme.startswith("rediss"):
+        verify = not settings.redis_insecure
+        options |= {
+            "ssl_ca_certs": settings.redis_ca,
+            "ssl_cert_reqs": "required" if verify else "none",
+            "ssl_check_hostname": verify,
+        }
+    if scheme != "unix":
+        options["socket_keepalive"] = True
+    try:
+        options |= _sentinel_options(url, options) if "+" in scheme else parse_url(url)  # type: ignore[no-untyped-call]
+    except ValueError as error:
+        raise SetupError(f"The Redis URL cannot be read: {error}.") from None
+    return redis.BlockingConnectionPool(max_connections=size, timeout=10, **options)
+
+
+def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    parts = urlsplit(url)
+    master, _, db = parts.path.strip("/").partition("/")
+    if not master:
+        raise ValueError("it names no master")
+    hosts = [urlsplit(f"//{each}") for each in parts.netloc.rpartition("@")[2].split(",")]
+    addresses = [(each.hostname, each.port or 26379) for each in hosts]
+    login = {"username": unquote(parts.username or "") or None, "password": unquote(parts.password or "") or None}
+    base: Any = redis.SSLConnection if parts.scheme.startswith("rediss") else redis.Connection
+
+    def ask(host: str | None, port: int, **credentials: Any) -> Any:
+        sentinel = base(host=host, port=port, **options, **credentials)
+        try:
+            sentinel.send_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", master)
+            return sentinel.read_response()
+        except redis.AuthenticationError:
+            if credentials:
+                raise
+            return ask(host, port, **login)
+        finally:
+            sentinel.disconnect()
+
+    class MasterConnection(base):  # type: ignore[misc]
+        """Asks afresh on each connect. redis-py's Sentinel pool cannot be bounded, and keeps connections."""
+
+        def _connect(self) -> Any:
+            for address in random.sample(addresses, len(addresses)):
+                try:
+                    found = ask(*address)
+                except redis.RedisError:
+                    continue
+                if found:
+                    self.host, self.port = found[0].decode(), int(found[1])
+                    return super()._connect()
+            raise redis.ConnectionError(f"no Sentinel knows the master {master!r}")
+
+    return {"connection_class": MasterConnection, "db": int(db or 0), **login}

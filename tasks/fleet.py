@@ -1,0 +1,92 @@
+"""The nodes as operators see and steer them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+
+from tasks.records import FleetEvent, Node, NodeInfo, Readings
+from tasks.store import Store, script_call
+
+# Nodes are read in pages, so that a large fleet never holds Redis for long.
+_PAGE = 250
+
+
+def list_nodes(store: Store) -> list[Node]:
+    ids = [each.decode() for each in store.redis.hkeys(store.key("nodes"))]
+    nodes = [node for at in range(0, len(ids), _PAGE) for node in get_nodes(store, ids[at : at + _PAGE])]
+    return sorted(nodes, key=lambda node: (node.spec.name, node.joined))
+
+
+def get_nodes(store: Store, ids: Sequence[str]) -> list[Node]:
+    if not ids:
+        return []
+    (seconds, micros), records, infos, readings, *loads = store.execute(
+        ("TIME",),
+        *(("HMGET", store.key(name), *ids) for name in ("nodes", "node_info", "node_readings")),
+        *(("HLEN", store.key("live", each)) for each in ids),
+    )
+    now, nodes = int(seconds) * 1000 + int(micros) // 1000, []
+    for record, info, reading, running in zip(records, infos, readings, loads, strict=True):
+        if record:
+            node = msgspec.json.decode(record, type=Node)
+            node.info = msgspec.json.decode(info or b"{}", type=NodeInfo)
+            node.readings = msgspec.json.decode(reading or b"{}", type=Readings)
+            node.running, node.silent_for = running, max(0, now - node.beat)
+            if node.open_until:
+                node.breaker = "open" if now < node.open_until else "half_open"
+            nodes.append(node)
+    return nodes
+
+
+def any_ready(store: Store) -> bool:
+    """Whether some node is healthy. It stops at the first, as load balancers ask often."""
+    for at in range(0, store.redis.zcard(store.key("beats")), 16):
+        ids = [each.decode() for each in store.redis.zrange(store.key("beats"), at, at + 15)]
+        if any(node.state == "ready" for node in get_nodes(store, ids)):
+            return True
+    return False
+
+
+def pause_nodes(store: Store, nodes: Sequence[Node], paused: bool) -> None:
+    _steer(store, nodes, paused=paused)
+
+
+def drain_nodes(store: Store, nodes: Sequence[Node]) -> None:
+    """They take nothing new from now on, and leave when drained. A worker with no node left exits 0."""
+    _steer(store, nodes, drain=True)
+
+
+def forget_prefixes(store: Store, nodes: Sequence[Node]) -> None:
+    _steer(store, nodes, flushed=True)
+
+
+def drain_worker(store: Store, name: str) -> list[Node]:
+    """Drain the live nodes of the worker, or the node, of that name, and return them."""
+    nodes = [
+        node
+        for node in list_nodes(store)
+        if name in (node.spec.worker, node.spec.name, node.id) and node.state != "lost"
+    ]
+    drain_nodes(store, nodes)
+    return nodes
+
+
+def _steer(store: Store, nodes: Sequence[Node], **change: Any) -> None:
+    if nodes:
+        store.execute(*(script_call("steer", node=node.id, **change) for node in nodes))
+
+
+def tell_nodes(store: Store, nodes: Sequence[Node], actor: str, **kwargs: Any) -> None:
+    for at in range(0, len(nodes), _PAGE):
+        store.run("tell", nodes=[node.id for node in nodes[at : at + _PAGE]], actor=actor, kwargs=kwargs)
+
+
+def fleet_events(store: Store, limit: int = 100) -> list[FleetEvent]:
+    """Newest first."""
+    stored = store.redis.lrange(store.key("events"), 0, limit - 1)
+    return [msgspec.json.decode(text, type=FleetEvent) for text in stored]
+
+
+def note_event(store: Store, kind: str, subject: str, text: str) -> None:
+    store.run("note_event", kind=kind, subject=subject, text=text)

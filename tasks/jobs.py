@@ -1,0 +1,189 @@
+"""Submitting, reading and cancelling jobs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import msgspec
+
+from tasks.errors import Refusal
+from tasks.eventlog import Entry, read_entry
+from tasks.models import get_model, model_names
+from tasks.records import Job, Model, Record, Rules
+from tasks.store import Command, ScriptCall, Store, result_of, script_call
+
+History = Literal["recent", "slow", "failed", "batch"]
+
+# A body whose script never ran must not stay.
+_UNCLAIMED_BODY_MS = 60_000
+_PAGE = 1000
+_decode_job = msgspec.json.Decoder(Job).decode
+
+WAIT_REASONS = {
+    "full": "All slots are busy.",
+    "loading": "The model is loading.",
+    "asleep": "The model is scaling up from zero.",
+    "no_node": "No node is serving the model.",
+    "no_prefill": "No prefill node is serving the model.",
+    "no_decode": "No decode node is serving the model.",
+    "decode": "All decode slots are busy.",
+    "protocol": "The free prefill and decode nodes cannot hand a cache to each other.",
+    "endpoint": "The free nodes do not serve this endpoint.",
+    "weights": "It must go on with the weights that began its answer.",
+    "isolation": "It is on its last attempt, and the free nodes already run such a job.",
+    "memory": "The free nodes lack the KV memory for it.",
+    "affinity": "It is held briefly for a node that has its prompt cached.",
+    "batch_share": "Batches have their share of the slots while people chat.",
+    "behind": "Jobs ahead of it cannot use the free slots.",
+    "dispatching": "It is about to start.",
+}
+
+
+@dataclass(frozen=True)
+class Submission:
+    job: Job
+    body: bytes
+    own_timeout: bool = False  # the client chose the job's timeout, so the model's does not apply
+
+
+class Accepted(Record):
+    job: Job
+    repeated: bool = False  # it is an earlier job with the same id or Idempotency-Key
+
+
+class _Verdict(Record):
+    job: Job | None = None
+    repeated: bool = False
+    refused: str | None = None
+    limit: int = 0
+    unit: str = ""
+    retry_in: int = 0
+
+
+def submit(
+    store: Store, submissions: Sequence[Submission], rules: Rules, max_waiting: int, gateway: str | None = None
+) -> list[Accepted | Refusal]:
+    commands: list[Command | ScriptCall] = []
+    for each in submissions:
+        commands += [
+            ("SET", store.key("body", each.job.id), each.body, "NX", "PX", _UNCLAIMED_BODY_MS),
+            script_call(
+                "submit",
+                job=each.job,
+                rules=rules,
+                max_waiting=max_waiting,
+                gateway=gateway,
+                own_timeout=each.own_timeout,
+            ),
+        ]
+    verdicts = [result_of(reply, _Verdict) for reply in store.execute(*commands)[1::2]]
+    return [
+        Accepted(job=verdict.job, repeated=verdict.repeated) if verdict.job else _refusal(store, each.job, verdict)
+        for each, verdict in zip(submissions, verdicts, strict=True)
+    ]
+
+
+def unknown_model(store: Store, name: str) -> Refusal:
+    known = model_names(store)
+    listed = ", ".join(known[:50]) + (", …" if len(known) > 50 else "")
+    hint = f"Known models: {listed}." if known else "No model is known yet: start a worker, or declare one."
+    return Refusal(404, "model_not_found", f"The model {name!r} does not exist. {hint}", param="model")
+
+
+def _refusal(store: Store, job: Job, verdict: _Verdict) -> Refusal:
+    code, limit = verdict.refused or "", verdict.limit
+    match code:
+        case "model_not_found":
+            return unknown_model(store, job.model)
+        case "unsupported_endpoint":
+            return Refusal(400, code, f"No engine of the model {job.model!r} serves {job.endpoint}.", param="model")
+        case "context_length_exceeded":
+            text = f"The prompt has about {job.prompt_tokens} tokens, and no node has memory for more than {limit}."
+            return Refusal(400, code, text)
+        case "queue_full":
+            return Refusal(429, code, f"{limit} jobs are already waiting for {job.model!r}.", retry_after=1)
+        case "rate_limit_exceeded":
+            what = "jobs at once" if verdict.unit == "concurrency" else f"{verdict.unit} a minute"
+            return Refusal(429, code, f"This key is limited to {limit} {what}.", retry_after=verdict.retry_in / 1000)
+        case "idempotency_conflict":
+            return Refusal(422, code, "This Idempotency-Key was already used with another request.")
+    return Refusal(503, code, "Redis lost the request before it was queued. Send it again.", retry_after=1)
+
+
+def get_jobs(store: Store, ids: Sequence[str]) -> list[Job | None]:
+    texts = store.execute(("MGET", *(store.key("job", each) for each in ids)))[0] if ids else []
+    return [_decode_job(text) if text else None for text in texts]
+
+
+def get_job(store: Store, job_id: str) -> Job | None:
+    return get_jobs(store, [job_id])[0]
+
+
+def get_body(store: Store, job_id: str) -> bytes | None:
+    """None once the job's text has left Redis."""
+    body: bytes | None = store.execute(("GET", store.key("body", job_id)))[0]
+    return body
+
+
+def get_log(store: Store, job: Job) -> list[Entry] | None:
+    """The whole log of an ended job; None once its text has left Redis."""
+    key = store.key("log", job.id)
+    pages = store.execute(*(("LRANGE", key, at, at + _PAGE - 1) for at in range(0, job.length or 1, _PAGE)))
+    entries = [read_entry(line) for page in pages for line in page]
+    return entries if len(entries) == job.length else None
+
+
+def cancel(store: Store, job_id: str, reason: str = "The job was cancelled.") -> Job | None:
+    job: Job | None = store.run("cancel", Job | None, job=job_id, reason=reason)
+    return job
+
+
+def discard(store: Store, ids: Sequence[str]) -> None:
+    """Drop the text of ended jobs whose results are now kept elsewhere."""
+    if ids:
+        store.execute(*(script_call("discard", jobs=ids[at : at + 100]) for at in range(0, len(ids), 100)))
+
+
+def list_jobs(store: Store, owner: str | None, limit: int, before: int | None = None) -> list[Job]:
+    """Newest first, without batch lines. `before` is a job's `seq`; an owner of None lists everybody's."""
+    key = store.key("jobs", owner) if owner else store.key("jobs")
+    ids = store.redis.zrevrangebyscore(key, f"({before}" if before else "+inf", "-inf", start=0, num=limit)
+    return _existing(store, ids)
+
+
+def history(store: Store, name: History, limit: int, start: int = 0) -> list[Job]:
+    """Ended jobs, newest first. Each is in just one history."""
+    return _existing(store, store.redis.lrange(store.key("history", name), start, start + limit - 1))
+
+
+def waiting_jobs(store: Store, model: str, limit: int, start: int = 0) -> list[Job]:
+    return _existing(store, store.redis.zrange(store.key("line", model), start, start + limit - 1))
+
+
+def running_jobs(store: Store, node_id: str) -> list[Job]:
+    return _existing(store, store.redis.hkeys(store.key("live", node_id)))
+
+
+def _existing(store: Store, ids: list[bytes]) -> list[Job]:
+    return [job for job in get_jobs(store, [each.decode() for each in ids]) if job]
+
+
+def waiting_place(store: Store, job: Job) -> dict[str, Any]:
+    """A queued job's place among its key's jobs of its class (1 is next), and why it waits."""
+    common = job.endpoint.endswith("completions")
+    lane = store.key("wait", job.priority, job.owner + ("" if common else job.endpoint), job.model)
+    pools = [store.key("pool", role, job.model) for role in ("mixed", "prefill", "decode")]
+    rank, has_nodes = store.execute(("ZRANK", lane, job.id), ("EXISTS", *pools))
+    model = get_model(store, job.model)
+    reason = _why(job, model, bool(has_nodes)) if model else "no_node"
+    return {"place": (rank or 0) + 1, "reason": reason, "message": WAIT_REASONS[reason]}
+
+
+def _why(job: Job, model: Model, has_nodes: bool) -> str:
+    if model.missing_role:
+        return f"no_{model.missing_role}"
+    if not any(model.slots.values()):
+        if has_nodes and not model.endpoints:
+            return "loading"
+        return "asleep" if model.declared else "no_node"
+    return job.why or (model.why if model.why != "batch_share" or job.priority == "batch" else None) or "full"

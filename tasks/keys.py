@@ -1,0 +1,51 @@
+"""Every Redis key of the queue, after the prefix `{namespace}:`. Times are Redis's, in milliseconds.
+
+A model's name may hold any character, so it always comes last. Other parts of inferq list their own keys.
+
+layout                        string  the layout's version; every script refuses another
+seq                           string  a counter that orders jobs and turns
+pulse                         hash    the last sweep, and when sweeps last resumed after a gap
+stats                         hash    cluster-wide counts
+events                        list    the last 1,000 fleet events, as JSON
+lease:NAME                    string  its holder; expires
+
+job:ID                        string  the job's record, as JSON
+body:ID                       string  the request's body; expires once the job has ended
+log:ID                        list    the event log (tasks/eventlog.py); expires likewise
+idempotency:OWNER:HASH        string  a job's id; expires likewise
+due                           zset    job -> when the sweep must next look at it
+jobs, jobs:OWNER              zset    job -> its number, for listing; without batch lines
+history:recent|slow|failed|batch  list  ended jobs, newest first; a job leaves Redis when it falls off
+done:GROUP                    list    ended jobs of a batch, for its runner to collect
+gateways                      zset    web process -> when it was last heard
+gateway:ID                    channel frames for one web process
+
+models, declared, aliases     hash    name -> JSON
+line:MODEL                    zset    every waiting job -> its number
+turns:CLASS:MODEL             zset    lane -> its turn
+wait:CLASS:LANE:MODEL         zset    a lane's waiting jobs -> their numbers
+batching:MODEL                zset    running batch jobs -> their start
+prefixes:new|old:MODEL        hash    the prefix index; expires
+totals:MODEL                  hash    running totals (tasks/stats.py)
+
+nodes                         hash    node -> its record, as JSON
+node_info, node_readings      hash    node -> JSON that scripts never read
+queue:NODE                    list    the node's Dramatiq messages
+live:NODE                     hash    job -> "token prompt_tokens blocks": the node's load
+beats                         zset    node -> when it is lost, or once lost, forgotten
+probes                        zset    node -> when its next probe is due, or its answer
+pool:ROLE:MODEL               zset    every node of a pool -> when it joined
+free:ROLE:MODEL               zset    those with room, in the policy's order
+budgets:MODEL                 zset    serving node -> its KV budget in tokens
+weights:MODEL                 zset    weights -> until when some node is known to have them
+engines                       hash    engines added through POST /workers, as JSON
+
+keys                          hash    an API key's SHA-256 -> its record, as JSON
+open:OWNER                    set     unfinished jobs of a key that has a concurrency limit
+rate:UNIT:OWNER               string  a token bucket; expires
+usage:DAY                     hash    MEASURE:OWNER:MODEL -> count; expires after 400 days
+
+dramatiq:*                            the chores queue, in Dramatiq's own layout
+"""
+
+LAYOUT = 1

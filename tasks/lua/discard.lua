@@ -1,0 +1,14 @@
+-- Drops the text of ended jobs now, once their results are kept elsewhere. Their summaries stay.
+-- args: jobs
+-- result: null
+
+for _, id in ipairs(args.jobs) do
+  local job = get_job(id)
+  if job and job.unlisted then
+    forget_job(job)
+  elseif job and job.ended then
+    call('UNLINK', P .. 'body:' .. id, P .. 'log:' .. id)
+    job.text_until = min(job.text_until, now)
+    scrub(job)
+  end
+end

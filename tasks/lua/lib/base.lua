@@ -1,0 +1,78 @@
+-- What every script starts with. tasks/keys.py lists the keys; tasks/records.py describes the records.
+-- ARGV: the key prefix, a nonce, the arguments as JSON, then any raw values. Times are Redis's, in ms.
+
+local LAYOUT = 1
+local P, nonce, args = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
+local FIRST_RAW = 4
+local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
+
+local layout = call('GET', P .. 'layout')
+if not layout then
+  call('SET', P .. 'layout', LAYOUT)
+elseif layout ~= tostring(LAYOUT) then
+  return redis.error_reply('LAYOUT ' .. layout)
+end
+
+local time = call('TIME')
+local now = time[1] * 1000 + floor(time[2] / 1000)
+math.randomseed(tonumber(nonce:sub(1, 7), 16))
+
+-- Records are read once a script, changed in place and marked; `commit` writes the marked ones.
+local jobs, nodes, models = {}, {}, {}
+local changed_jobs, changed_nodes, changed_models = {}, {}, {}
+-- Models that may have something to dispatch before the script ends.
+local stirred = {}
+local counts = {}
+
+local function decoded(text)
+  return text and cjson.decode(text)
+end
+
+local function get_job(id)
+  if jobs[id] == nil then jobs[id] = decoded(call('GET', P .. 'job:' .. id)) end
+  return jobs[id]
+end
+
+local function get_node(id)
+  if nodes[id] == nil then nodes[id] = decoded(call('HGET', P .. 'nodes', id)) end
+  return nodes[id]
+end
+
+local function get_model(id)
+  if models[id] == nil then models[id] = decoded(call('HGET', P .. 'models', id)) end
+  return models[id]
+end
+
+local function ensure_model(id)
+  if not get_model(id) then
+    models[id] = {id = id, created = now, slots = {}, endpoints = {}, policies = {}}
+    changed_models[id] = true
+  end
+  return models[id]
+end
+
+local function count(name, by)
+  counts[name] = (counts[name] or 0) + (by or 1)
+end
+
+local function next_seq()
+  return call('INCR', P .. 'seq')
+end
+
+local function contains(list, value)
+  for _, each in ipairs(list or {}) do
+    if each == value then return true end
+  end
+  return false
+end
+
+-- cjson writes an empty list as {}, so a record holds nil in its place.
+local function or_nil(list)
+  return #list > 0 and list or nil
+end
+
+local ids_made = 0
+local function new_id()
+  ids_made = ids_made + 1
+  return redis.sha1hex(nonce .. now .. ids_made):sub(1, 24)
+end

@@ -1,0 +1,25 @@
+-- Adds a node, or replaces what is known of it after discovery. It gets jobs from its next heartbeat on.
+-- args: node, spec, info (JSON text), hint?
+-- result: null
+
+local node, spec = get_node(args.node), args.spec
+if node then
+  leave_pools(node)
+else
+  node = {id = args.node, joined = now, beat = now}
+  nodes[node.id] = node
+  call('ZADD', P .. 'beats', now + spec.silence, node.id)
+  call('ZADD', P .. 'probes', now, node.id)
+  fleet_event('joined', spec.name, 'it joined as a ' .. spec.role .. ' node')
+end
+node.spec = spec
+call('HSET', P .. 'node_info', node.id, args.info)
+for _, id in ipairs(spec.models or {}) do
+  local model = ensure_model(id)
+  -- With no other node serving, what earlier engines offered no longer counts.
+  if spec.endpoints and call('EXISTS', P .. 'budgets:' .. id) == 0 then model.endpoints = {} end
+  for _, endpoint in ipairs(spec.endpoints or {}) do model.endpoints[endpoint] = true end
+  model.hint, changed_models[id] = model.hint or args.hint, true
+  call('ZADD', P .. 'pool:' .. spec.role .. ':' .. id, now, node.id)
+end
+update_node(node)

@@ -1,0 +1,71 @@
+-- One flush of a worker: log entries for many attempts, and the ends of some.
+-- args: reports, each {job, token, node, offset, count, first_ago?, prompt_tokens?, fragile?, ending?}
+-- raw: the entries of all reports, in order
+-- result: for each report the log's length, from which the worker goes on; -1 if the attempt is over
+
+-- Beyond this a gateway is only told to read, so that its subscription never backs up.
+local LARGEST_FRAME = 65536
+
+local function append(job, report, first)
+  local key, last, size = P .. 'log:' .. job.id, first + report.count - 1, 0
+  for from = first, last, 1000 do call('RPUSH', key, unpack(ARGV, from, min(from + 999, last))) end
+  if not job.watchers then return end
+  for i = first, last do size = size + #ARGV[i] end
+  if size > LARGEST_FRAME then
+    frame(job, report.offset + report.count, 0)
+  else
+    frame(job, report.offset, report.count, table.concat(ARGV, '\n', first, last))
+  end
+end
+
+local function note_progress(job, report)
+  local attempt = job.attempt
+  if report.first_ago and not attempt.first_token then
+    attempt.first_token, changed_jobs[job.id] = max(attempt.started, now - report.first_ago), true
+    if not job.first_token then
+      job.first_token, job.prefill_time = attempt.first_token, attempt.first_token - attempt.started
+    end
+  end
+  if report.fragile ~= job.fragile then job.fragile, changed_jobs[job.id] = report.fragile, true end
+  correct_prompt(job, report.prompt_tokens)
+end
+
+local function hand_back(job, node, ending)
+  local cause = ending.outcome
+  if cause == 'busy' then
+    node.busy_until, changed_nodes[node.id] = now + ending.pause, true
+  elseif not BLAMELESS[cause] then
+    count_failure(node, cause == 'stalled')
+  end
+  -- Until a heartbeat says otherwise, so that the job does not come straight back to a dead engine.
+  if cause == 'unreachable' or cause == 'engine_died' then node.up, changed_nodes[node.id] = nil, true end
+  interrupt(job, cause, ending.detail, node.id, node.id)
+end
+
+local function apply(report, first)
+  local job = fenced(report.job, report.token, report.node)
+  if not job then return -1 end
+  local node, ending, length = get_node(report.node), report.ending, 0
+  if job.attempt.node == node.id then
+    length = call('LLEN', P .. 'log:' .. job.id)
+    if length ~= report.offset then return length end
+    if report.count > 0 then append(job, report, first) end
+    note_progress(job, report)
+  end
+  if not ending then return length + report.count end
+  if ending.outcome == 'completed' or ending.outcome == 'failed' then
+    job.usage = ending.usage
+    if ending.outcome == 'completed' then count_success(node) end
+    finish(job, ending.outcome, ending.error, node.id)
+  else
+    hand_back(job, node, ending)
+  end
+  return -1
+end
+
+local lengths, first = {}, FIRST_RAW
+for i, report in ipairs(args.reports) do
+  lengths[i] = apply(report, first)
+  first = first + report.count
+end
+return lengths

@@ -1,0 +1,13 @@
+-- Empties a job's log so that its attempt can start over, unless a client may have seen some of it.
+-- args: job, token, node
+-- result: whether the log is now empty
+
+local job = fenced(args.job, args.token, args.node)
+if not job or job.attempt.node ~= args.node then return false end
+if job.attempt.restarted then return true end
+if job.seen then return false end
+call('UNLINK', P .. 'log:' .. job.id)
+job.weights, job.attempt.restarted, changed_jobs[job.id] = get_node(args.node).spec.weights, true, true
+-- Generating the same text again is no progress, however far it gets.
+job.repeats = true
+return true

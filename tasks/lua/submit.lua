@@ -1,0 +1,85 @@
+-- Records a job, whose body is already stored, and queues it. The one script that a full Redis refuses.
+-- args: job, rules, max_waiting, gateway?, own_timeout? (the client chose it)
+-- result: {job, repeated?} or {refused, ...}
+
+local job = args.job
+local body_key = P .. 'body:' .. job.id
+
+local function refuse(code, facts)
+  call('DEL', body_key)
+  facts.refused = code
+  return facts
+end
+
+local function join(earlier)
+  watch(earlier, args.gateway)
+  if job.seen then mark_seen(earlier) end
+  return {job = earlier, repeated = true}
+end
+
+local function resolve(name)
+  local alias = decoded(call('HGET', P .. 'aliases', name))
+  if not alias then return name end
+  return math.random() * 100 < alias.percent and alias.model or alias.previous
+end
+
+if args.gateway then hear_gateway(args.gateway) end
+if get_job(job.id) then return join(get_job(job.id)) end
+
+local earlier = job.idempotency and call('GET', P .. 'idempotency:' .. job.idempotency)
+earlier = earlier and get_job(earlier)
+if earlier and earlier.digest ~= job.digest then return refuse('idempotency_conflict', {}) end
+-- A plain request that ended badly is the very thing that a client repeats, so it runs anew.
+if earlier and (earlier.kind ~= 'request' or not earlier.ended or earlier.status == 'completed') then
+  call('DEL', body_key)
+  return join(earlier)
+end
+
+job.model = resolve(job.model)
+local model = get_model(job.model)
+if not model then return refuse('model_not_found', {}) end
+if next(model.endpoints) and not model.endpoints[job.endpoint] then return refuse('unsupported_endpoint', {}) end
+
+-- The prompt's size is an estimate, so only half of it is taken as certain.
+local largest = call('ZRANGE', P .. 'budgets:' .. model.id, -1, -1, 'WITHSCORES')[2]
+if largest and largest ~= 'inf' and (job.exact_tokens and job.prompt_tokens or job.prompt_tokens / 2) > tonumber(largest) then
+  return refuse('context_length_exceeded', {limit = tonumber(largest)})
+end
+if call('ZCARD', P .. 'line:' .. model.id) >= args.max_waiting and not any_room(model)
+  and not (job.priority == 'interactive' and batching(model) > batch_floor(model)) then
+  count('rejections')
+  return refuse('queue_full', {limit = args.max_waiting})
+end
+local unit, retry_in = broken_limit(job)
+if unit then return refuse('rate_limit_exceeded', {unit = unit, limit = job.limits[unit], retry_in = retry_in}) end
+if call('EXISTS', body_key) == 0 then return refuse('body_missing', {}) end
+
+-- The gateway's settings travel with its jobs, since any process's script may be the one to dispatch.
+if not model.rules or (job.kind ~= 'batch' and model.rules.digest ~= args.rules.digest) then
+  model.rules, changed_models[model.id] = args.rules, true
+end
+if job.priority == 'interactive' and args.rules.batch_share < 1 and now - (model.chat_at or 0) > 1000 then
+  model.chat_at, changed_models[model.id] = now, true
+end
+
+if job.kind == 'request' then
+  job.wait = model.wait or job.wait
+  if not args.own_timeout then job.timeout = model.timeout or job.timeout end
+  -- A request that wakes a model waits as long as the start may take.
+  if model.start and capacity(model) == 0 and model.start > job.wait then
+    job.wait, job.timeout = model.start, job.timeout + (args.own_timeout and 0 or model.start - job.wait)
+  end
+  job.check_at = now + job.grace
+end
+job.created, job.seq, job.wait_until, job.deadline = now, next_seq(), now + job.wait, now + job.timeout
+jobs[job.id] = job
+watch(job, args.gateway)
+call('PERSIST', body_key)
+if job.idempotency then call('SET', P .. 'idempotency:' .. job.idempotency, job.id) end
+if job.kind ~= 'batch' then
+  call('ZADD', P .. 'jobs', job.seq, job.id)
+  call('ZADD', P .. 'jobs:' .. job.owner, job.seq, job.id)
+end
+account_arrival(job)
+enqueue(job)
+return {job = job}

@@ -1,0 +1,33 @@
+"""What a worker tells scripts about its attempts and its nodes."""
+
+from tasks.records import Failure, Record, Usage
+
+OVER = -1
+
+
+class Ending(Record):
+    outcome: str  # "completed", "failed", or the cause of an interruption
+    detail: str | None = None
+    error: Failure | None = None
+    usage: Usage | None = None
+    pause: int | None = None  # with "busy": milliseconds before the node gets another job
+
+
+class Report(Record):
+    job: str
+    token: str
+    node: str
+    offset: int
+    count: int
+    first_ago: int | None = None  # milliseconds since the attempt's first token
+    prompt_tokens: int | None = None
+    fragile: bool = False  # no other attempt could continue this answer
+    ending: Ending | None = None
+
+
+class Orders(Record):
+    """A heartbeat's result."""
+
+    stale: list[str] = []  # tokens of attempts that are over
+    missed: dict[str, str] = {}  # token -> job, of attempts that the worker did not list
+    drain: bool = False

@@ -1,0 +1,90 @@
+"""Cluster-wide figures. Counts only ever rise, so a rate is the difference of two readings."""
+
+from dataclasses import dataclass, field
+
+from tasks.engine import Role
+from tasks.jobs import get_jobs
+from tasks.models import list_models
+from tasks.records import Model, Node
+from tasks.store import Store
+
+# The upper ends, in milliseconds, of the first-token histogram in lua/lib/accounting.lua.
+FIRST_TOKEN_BOUNDS = (5, 10, 25, 50, 100, 250, 500, 1000, 2000, 5000, 10000, 30000, 60000, 300000)
+COUNTS = (
+    *("waiters", "most_waiters", "acquires", "releases", "timeouts"),
+    *("reclaims", "rejections", "interruptions", "preemptions"),
+)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """A model's totals. All but `arrivals` count a job when it ends."""
+
+    arrivals: int = 0
+    completed: int = 0
+    failed: int = 0
+    cancelled: int = 0
+    expired: int = 0
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    timed: int = 0  # completed jobs, whose times the next three sum
+    queue_ms: int = 0
+    prefill_ms: int = 0
+    decode_ms: int = 0
+    first_token_ms: int = 0  # from arrival, and like the histogram without batch jobs
+    first_token: list[int] = field(default_factory=list)  # jobs for each bound, then those beyond the last
+
+
+@dataclass(frozen=True)
+class ModelStats:
+    model: Model
+    waiting: int
+    oldest_wait: float  # seconds
+    batching: int  # running batch jobs
+    totals: Totals
+
+
+@dataclass(frozen=True)
+class Slots:
+    total: int
+    free: int
+    running: int
+
+
+def queue_counts(store: Store) -> dict[str, int]:
+    values = store.redis.hmget(store.key("stats"), COUNTS)
+    return {name: int(value or 0) for name, value in zip(COUNTS, values, strict=True)}
+
+
+def model_stats(store: Store) -> list[ModelStats]:
+    found, now = [], store.now()
+    for model in list_models(store):
+        line = store.key("line", model.id)
+        waiting, first, batching, totals = store.execute(
+            ("ZCARD", line),
+            ("ZRANGE", line, 0, 0),
+            ("ZCARD", store.key("batching", model.id)),
+            ("HGETALL", store.key("totals", model.id)),
+        )
+        waits = [now - job.queued for job in get_jobs(store, [each.decode() for each in first]) if job]
+        found.append(ModelStats(model, waiting, max([0, *waits]) / 1000, batching, _totals(totals)))
+    return found
+
+
+def _totals(flat: list[bytes]) -> Totals:
+    values = {name.decode(): int(value) for name, value in zip(flat[::2], flat[1::2], strict=True)}
+    histogram = [values.pop(f"first_token:{bound}", 0) for bound in (*FIRST_TOKEN_BOUNDS, "inf")]
+    return Totals(**values, first_token=histogram)
+
+
+def count_slots(nodes: list[Node], model: str | None = None, role: Role | None = None) -> Slots:
+    """The total is of ready nodes; running jobs are counted on any."""
+    pool = [
+        node for node in nodes if (model is None or model in node.spec.models) and role in (None, node.spec.role)
+    ]
+    return Slots(
+        total=sum(node.spec.slots for node in pool if node.state == "ready"),
+        free=sum(node.free for node in pool),
+        running=sum(node.running for node in pool),
+    )

@@ -1,0 +1,159 @@
+"""A process's way to Redis. It opens three connections at most, and one more for a blocking reader."""
+
+import os
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
+import redis
+
+from tasks.connection import connection_pool, redis_address
+from tasks.errors import SetupError
+from tasks.keys import LAYOUT
+from tasks.scripts import script
+from tasks.settings import RedisSettings
+
+T = TypeVar("T")
+Command = Sequence[Any]
+
+POOL_SIZE = 3
+# Redis is away, loading, or no longer the master. Trying again later is the remedy for all of them.
+OUTAGES = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    redis.ReadOnlyError,
+    redis.exceptions.MasterDownError,
+)
+
+
+class ScriptCall(NamedTuple):
+    name: str
+    args: bytes
+    raw: Sequence[bytes]
+
+
+def script_call(name: str, raw: Sequence[bytes] = (), /, **args: Any) -> ScriptCall:
+    """A call of tasks/lua/NAME.lua. An argument that is None is left out, since Lua takes null as true."""
+    return ScriptCall(name, msgspec.json.encode({k: v for k, v in args.items() if v is not None}), raw)
+
+
+def result_of(reply: Any, kind: type[T]) -> T:
+    """A script's result. Its raw values, if it returns any, are `reply[1]`."""
+    return msgspec.json.decode(reply[0], type=kind)
+
+
+def ms(seconds: float) -> int:
+    return round(seconds * 1000)
+
+
+class Store:
+    def __init__(self, settings: RedisSettings) -> None:
+        self.settings = settings
+        self.prefix = f"{settings.namespace}:"
+        self._pool = connection_pool(settings, POOL_SIZE)
+        self.redis: Any = redis.Redis(connection_pool=self._pool)
+        self._turns = threading.Semaphore(POOL_SIZE)
+        self._failed_at = 0.0
+        # Whether the last exchange met an outage.
+        self.away = False
+
+    def key(self, *parts: str) -> str:
+        return self.prefix + ":".join(parts)
+
+    def run(self, name: str, kind: Any = Any, /, **args: Any) -> Any:
+        """Run one script and decode its result as `kind`."""
+        return result_of(self.execute(script_call(name, **args))[0], kind)
+
+    def execute(self, *commands: Command | ScriptCall) -> list[Any]:
+        """Send commands and scripts in one round trip. They may be sent twice, so each must be safe for that."""
+        asked = time.monotonic()
+        with self._turns:
+            # Whoever queued behind a timeout fails with it, and does not wait out another.
+            if self._failed_at > asked:
+                raise redis.ConnectionError("Redis is not answering")
+            try:
+                replies = self._exchange(commands)
+            except OUTAGES:
+                self._failed_at, self.away = time.monotonic(), True
+                raise
+        self.away = False
+        return replies
+
+    def _exchange(self, commands: Sequence[Command | ScriptCall]) -> list[Any]:
+        packed = [self._command(each) if isinstance(each, ScriptCall) else each for each in commands]
+        connection: Any = self._pool.get_connection()
+        try:
+            replies = _send(connection, packed)
+            if any(isinstance(reply, redis.exceptions.NoScriptError) for reply in replies):
+                names = {each.name for each in commands if isinstance(each, ScriptCall)}
+                loads = [("SCRIPT", "LOAD", script(name).source) for name in names]
+                replies = _send(connection, [*loads, *packed])
+                _raise_any(replies[: len(loads)])
+                replies = replies[len(loads) :]
+            _raise_any(replies)
+        except BaseException as error:
+            # Replies may be left unread, or this server may have become a replica.
+            if isinstance(error, OUTAGES) or not isinstance(error, redis.ResponseError):
+                connection.disconnect()
+            raise
+        finally:
+            self._pool.release(connection)
+        return replies
+
+    def _command(self, call: ScriptCall) -> Command:
+        return ("EVALSHA", script(call.name).sha, 0, self.prefix, os.urandom(8).hex(), call.args, *call.raw)
+
+    def dedicated_connection(self) -> Any:
+        """The fourth connection, for a subscription or a blocking pop."""
+        return self._pool.connection_class(**self._pool.connection_kwargs)
+
+    def now(self) -> int:
+        seconds, micros = self.execute(("TIME",))[0]
+        return int(seconds) * 1000 + int(micros) // 1000
+
+    def check(self) -> None:
+        """Raise a SetupError unless this Redis answers, is new enough and holds a layout that we know."""
+        try:
+            server = self.redis.info("server")
+            layout = self.redis.get(self.key("layout"))
+        except redis.RedisError as error:
+            reason = str(error).rstrip(".")
+            raise SetupError(f"Redis at {redis_address(self.settings)} cannot be used: {reason}.") from None
+        if int(str(server["redis_version"]).partition(".")[0]) < 7:
+            raise SetupError(f"inferq needs Redis 7 or newer, or Valkey; this is {server['redis_version']}.")
+        if layout not in (None, str(LAYOUT).encode()):
+            raise _layout_error(layout.decode(errors="replace"))
+
+    def close(self) -> None:
+        self._pool.disconnect()
+
+
+def _send(connection: Any, commands: Sequence[Command]) -> list[Any]:
+    connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+    replies = []
+    for _ in commands:
+        try:
+            replies.append(connection.read_response())
+        except redis.ResponseError as error:
+            replies.append(error)
+    return replies
+
+
+def _raise_any(replies: Sequence[Any]) -> None:
+    for reply in replies:
+        if isinstance(reply, redis.ResponseError):
+            word, _, rest = str(reply).partition(" ")
+            if word == "LAYOUT":
+                raise _layout_error(rest)
+            if word in ("BUSY", "NOREPLICAS", "UNBLOCKED"):
+                raise redis.ConnectionError(str(reply))
+            raise reply
+
+
+def _layout_error(found: str) -> SetupError:
+    return SetupError(
+        f"Redis holds data of layout {found}, and this inferq knows only layout {LAYOUT}: "
+        "upgrade inferq, or use another --namespace."
+    )

@@ -1,0 +1,80 @@
+"""A bridge adopts the engines that were added through POST /workers, each under a lease."""
+
+import secrets
+from collections.abc import Callable
+from contextlib import suppress
+
+import gevent
+import msgspec
+import redis
+
+from tasks.bridged import BridgedEngine, lease_name, list_engines, plain_url
+from tasks.errors import SetupError
+from tasks.lease import lease_call
+from tasks.logs import get_logger
+from tasks.store import Store, result_of
+from workers.describe import Placement, engine_spec
+from workers.engines.factory import open_engine
+from workers.hosted import HostedEngine
+from workers.host import Host
+
+log = get_logger(__name__)
+
+# These change on a running node. Any other change drains it, and it is adopted anew.
+_LIVE_FIELDS = ("priority", "cost", "labels", "paused")
+
+
+class Bridge:
+    def __init__(self, store: Store, host: Host, stopping: Callable[[], bool]) -> None:
+        self._store, self._host, self._stopping = store, host, stopping
+        self._holder = f"{host.name}#{secrets.token_hex(6)}"
+        self._adopted: dict[str, HostedEngine] = {}
+        self._refused: dict[str, BridgedEngine] = {}
+
+    def run(self) -> None:
+        while True:
+            with suppress(redis.RedisError):  # the heartbeat logs outages
+                self.reconcile()
+            gevent.sleep(self._host.settings.heartbeat)
+
+    def reconcile(self) -> None:
+        for name, hosted in list(self._adopted.items()):
+            if hosted not in self._host.engines:
+                self._store.execute(lease_call(lease_name(name), self._holder, 0))
+                self._adopted.pop(name, None)
+        entries = list_engines(self._store)
+        self._refused = {name: entry for name, entry in self._refused.items() if entries.get(name) == entry}
+        # A lease is kept while its engine drains, so that no two bridges fill the same slots.
+        wanted = list(self._adopted if self._stopping() else (self._adopted | entries).keys() - self._refused)
+        if not wanted:
+            return
+        seconds = self._host.settings.node_silence
+        replies = self._store.execute(*(lease_call(lease_name(name), self._holder, seconds) for name in wanted))
+        for name, reply in zip(wanted, replies, strict=True):
+            self._settle(name, entries.get(name), result_of(reply, bool))
+
+    def _settle(self, name: str, entry: BridgedEngine | None, held: bool) -> None:
+        hosted = self._adopted.get(name)
+        if hosted is None:
+            if held and entry and not self._stopping():
+                self._adopt(entry)
+        elif not held:
+            self._host.retire(hosted, timeout=0)
+        elif entry != hosted.placement.entry:
+            changes = {field: getattr(entry, field) for field in _LIVE_FIELDS} if entry else {}
+            if entry == msgspec.structs.replace(hosted.placement.entry, **changes):
+                hosted.reconfigure(changes)
+            else:
+                self._host.retire(hosted)
+
+    def _adopt(self, entry: BridgedEngine) -> None:
+        placement = Placement(entry, self._host.name, plain_url(entry.url), adopted=True)
+        try:
+            engine = open_engine(engine_spec(entry, self._host.settings))
+        except SetupError as error:
+            # The lease runs out, and a bridge that has what this engine needs may take it.
+            self._refused[entry.id] = entry
+            log.error("engine.refused", node=placement.name, reason=str(error))
+            return
+        self._adopted[entry.id] = self._host.add(engine, placement)
+        log.info("engine.adopted", node=placement.name)

@@ -1,0 +1,49 @@
+"""Works out what to ask the engine for an attempt."""
+
+import dataclasses
+from typing import NamedTuple
+
+from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Engine, Json
+from tasks.records import Job
+from workers.resume import can_be_continued, read_progress, with_lower_limits
+
+# Engines refuse to stream these, or leave them out of a stream.
+_WHOLE_ONLY = ("use_beam_search", "prompt_logprobs")
+
+
+class Plan(NamedTuple):
+    call: Call
+    mode: Continuation | None = None
+    spent: bool = False  # the earlier attempts used up max_tokens
+    obstacle: str | None = None  # why the answer so far cannot be continued; the call then starts over
+
+
+def engine_body(job: Job, body: Json, model: str) -> Json:
+    """Chat and completions are always streamed, so that they can be watched for stalls and taken over."""
+    sent = body | {"model": model}
+    best_of = body.get("best_of")
+    whole = any(map(body.get, _WHOLE_ONLY)) or (isinstance(best_of, int) and best_of > 1)
+    if job.endpoint in (CHAT, COMPLETIONS) and (job.stream or not whole):
+        sent["stream"] = True
+        sent["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
+    return sent
+
+
+def plan(engine: Engine, weights: str, job: Job, call: Call, lines: list[bytes]) -> Plan:
+    if not lines:
+        return Plan(call)
+    if job.weights != weights:
+        return Plan(call, obstacle="no node with the same weights is left")
+    if not can_be_continued(job.endpoint, call.body):
+        return Plan(call, obstacle="several choices, a grammar or this endpoint cannot be continued")
+    progress = read_progress(lines)
+    if progress is None:
+        return Plan(call, obstacle="a tool call or reasoning was under way")
+    resumed = dataclasses.replace(call, resume=progress)
+    mode = engine.continuation(resumed)
+    if mode is None:
+        return Plan(call, obstacle="the engine cannot continue an answer")
+    if mode == "tokens":
+        return Plan(resumed, mode)
+    rest = with_lower_limits(call.body, progress.tokens)
+    return Plan(dataclasses.replace(resumed, body=rest or call.body), mode, spent=rest is None)

@@ -1,0 +1,114 @@
+"""Describes an engine's nodes from what it says of itself and what the operator said, who wins."""
+
+import os
+import socket
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tasks.bridged import BridgedEngine, plain_url
+from tasks.engine import Discovery, EngineSpec
+from tasks.errors import SetupError
+from tasks.records import BreakerRules, NodeInfo, NodeSpec
+from tasks.routing import tier
+from tasks.store import ms
+from workers.settings import WorkerSettings
+
+# Each change to a node touches the index of every one of its models.
+MOST_MODELS = 64
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where an engine stands in the fleet. Engines given by flags are described like added ones."""
+
+    entry: BridgedEngine
+    worker: str
+    name: str
+    adopted: bool = False
+
+
+class Description(NamedTuple):
+    spec: NodeSpec
+    info: NodeInfo
+    engine_models: dict[str, str]
+
+
+def engine_spec(entry: BridgedEngine, settings: WorkerSettings) -> EngineSpec:
+    return EngineSpec(
+        url=entry.url,
+        kind=entry.kind,
+        api_key=entry.api_key,
+        model=entry.model,
+        role=entry.role,
+        bootstrap_port=entry.bootstrap_port,
+        tokenizer_path=entry.tokenizer_path,
+        chat_template=entry.chat_template,
+        health_endpoint=settings.health_endpoint,
+        labels=entry.labels,
+    )
+
+
+def describe(placement: Placement, settings: WorkerSettings, found: Discovery | None) -> list[Description]:
+    """One description a node. Before discovery there is one, which serves nothing and shows the progress."""
+    entry = placement.entry
+    ranks: list[int | None] = [None]
+    if found and entry.dp_aware:
+        if not found.dp_size:
+            raise SetupError(f"The engine {placement.name} names no data-parallel size, which --dp-aware needs.")
+        ranks = list(range(found.dp_size))
+    known = found or Discovery(kind=entry.kind or "unknown", models=[], endpoints=[], slots=1)
+    models = _models(entry.model, known.models)
+    labels = known.labels | entry.labels
+    url = plain_url(entry.url) if entry.url else ""
+    # An engine that was not split by rank runs as many jobs as all of its ranks together.
+    together = 1 if entry.dp_aware else known.dp_size or 1
+    return [
+        Description(
+            NodeSpec(
+                name=placement.name if rank is None else f"{url or placement.name}@{rank}",
+                worker=placement.worker,
+                host=labels.get("host") or socket.gethostname(),
+                role=entry.role,
+                slots=entry.slots or known.slots * together,
+                tier=tier(entry.priority, entry.cost),
+                kind=known.kind,
+                weights=entry.labels.get("weights") or known.weights,
+                silence=ms(settings.node_silence),
+                forget=ms(settings.node_forget),
+                claim_timeout=ms(settings.claim_timeout),
+                reserve=settings.reserve_tokens,
+                breaker=BreakerRules(
+                    failures=settings.breaker_failures,
+                    window=ms(settings.breaker_window),
+                    open=ms(settings.breaker_open),
+                    successes=settings.breaker_successes,
+                ),
+                models=list(models),
+                endpoints=known.endpoints,
+                protocols=known.protocols,
+                kv_blocks=known.kv.blocks if known.kv else None,
+                block_size=known.kv.block_size if known.kv else None,
+                cache_tokens=known.cache_tokens and known.cache_tokens * together,
+            ),
+            NodeInfo(
+                url=url if rank is None else f"{url}@{rank}",
+                pid=os.getpid(),
+                rank=rank,
+                priority=entry.priority,
+                cost=entry.cost,
+                labels=labels,
+                contact=known.contact,
+                bootstrap_port=entry.bootstrap_port,
+                engine_id=entry.id if placement.adopted else None,
+            ),
+            models,
+        )
+        for rank in ranks
+    ]
+
+
+def _models(configured: str | None, served: list[str]) -> dict[str, str]:
+    """The model ids that a node offers, and the engine's own name for each."""
+    if configured:
+        return {configured: configured if configured in served or not served else served[0]}
+    return {name: name for name in served[:MOST_MODELS]}

@@ -1,0 +1,144 @@
+"""Keeps Redis and a worker agreed on its nodes and their attempts: one round trip a beat, for all nodes."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+
+import msgspec
+import redis
+from gevent.event import Event
+
+from tasks.broker import NodeBroker
+from tasks.engine import Json
+from tasks.logs import get_logger
+from tasks.records import Readings
+from tasks.reports import Orders
+from tasks.store import ScriptCall, Store, ms, result_of, script_call
+from workers.engines.gpu import read_gpus
+from workers.hosted import HostedEngine
+from workers.inbox import Inbox
+from workers.node import LocalNode
+
+log = get_logger(__name__)
+
+_RETRY = 0.1
+_GPUS_EVERY = 5.0
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        store: Store,
+        broker: NodeBroker,
+        inbox: Inbox,
+        interval: float,
+        on_drain: Callable[[HostedEngine], None],
+    ) -> None:
+        self.engines: list[HostedEngine] = []
+        self._store, self._broker, self._inbox = store, broker, inbox
+        self._interval, self._on_drain = interval, on_drain
+        self._soon, self._beaten = Event(), Event()
+        self._leaving: list[LocalNode] = []
+        self._gpus: list[Json] = []
+        self._gpus_at = -_GPUS_EVERY
+        self._failing = False
+
+    def soon(self) -> None:
+        self._soon.set()
+
+    def beat_and_wait(self) -> None:
+        """Returns once a beat that began after this call has been answered, or Redis has had its time."""
+        beaten = self._beaten
+        self.soon()
+        beaten.wait(self._store.settings.redis_timeout)
+
+    def remove(self, hosted: HostedEngine) -> None:
+        self.engines.remove(hosted)
+        self._leaving += hosted.nodes + hosted.retired
+        self.beat_and_wait()
+
+    def run(self) -> None:
+        while True:
+            self._soon.clear()
+            began = time.monotonic()
+            beaten, self._beaten = self._beaten, Event()
+            try:
+                self._beat()
+            except redis.RedisError as error:
+                if not self._failing:
+                    log.warning("redis.away", error=str(error))
+                self._failing = True
+            else:
+                if self._failing:
+                    log.info("redis.back")
+                self._failing = False
+            beaten.set()
+            self._soon.wait(_RETRY if self._failing else max(0.0, began + self._interval - time.monotonic()))
+
+    def _beat(self) -> None:
+        for hosted in self.engines:
+            self._leaving += hosted.retired
+            hosted.retired.clear()
+        self._inbox.nodes = {node.id: (hosted, node) for hosted in self.engines for node in hosted.nodes}
+        self._broker.listen_to(self._inbox.nodes)
+        self._leave()
+        pairs = list(self._inbox.nodes.values())
+        if not pairs:
+            return
+        new = [(hosted, node) for hosted, node in pairs if not node.registered]
+        joining = [call for hosted, node in new for call in _registration(hosted, node)]
+        for _, node in new:
+            node.registered = True  # before the wait, in which it may change again
+        try:
+            replies = self._store.execute(*joining, *(self._call(hosted, node) for hosted, node in pairs))
+        except redis.RedisError:
+            # A failover may also have rolled earlier registrations back.
+            for _, node in pairs:
+                node.registered = False
+            raise
+        for (hosted, node), reply in zip(pairs, replies[len(joining) :], strict=True):
+            self._obey(hosted, node, result_of(reply, Orders | None))  # type: ignore[arg-type]
+
+    def _leave(self) -> None:
+        while self._leaving:
+            node = self._leaving[0]
+            if self._store.run("leave", node=node.id):
+                self._leaving.remove(node)
+                for attempt in list(node.attempts.values()):
+                    attempt.abort()
+
+    def _call(self, hosted: HostedEngine, node: LocalNode) -> ScriptCall:
+        if time.monotonic() - self._gpus_at > _GPUS_EVERY:
+            self._gpus, self._gpus_at = read_gpus(), time.monotonic()
+        readings = Readings(**(dataclasses.asdict(node.load) if node.load else {}), gpus=self._gpus)
+        return script_call(
+            "heartbeat",
+            node=node.id,
+            interval=ms(self._interval),
+            attempts={token: attempt.job_id for token, attempt in node.attempts.items()},
+            up=hosted.up or None,
+            note=hosted.note,
+            revivals=hosted.revivals,
+            draining=node.draining or None,
+            limit=node.limit,
+            tokens=readings.tokens,
+            readings=msgspec.json.encode(readings).decode(),
+        )
+
+    def _obey(self, hosted: HostedEngine, node: LocalNode, orders: Orders | None) -> None:
+        if orders is None:
+            node.registered = False
+            self.soon()
+            return
+        for token in orders.stale:
+            self._inbox.abort_attempt(node.id, token)
+        for token, job in orders.missed.items():
+            self._inbox.run_attempt(node.id, job, token)
+        if orders.drain and not hosted.draining:
+            self._on_drain(hosted)
+
+
+def _registration(hosted: HostedEngine, node: LocalNode) -> list[ScriptCall]:
+    entry, info = hosted.placement.entry, msgspec.json.encode(node.info).decode()
+    calls = [script_call("register", node=node.id, spec=node.spec, info=info, hint=entry.policy_hint)]
+    return [*calls, script_call("steer", node=node.id, paused=True)] if entry.paused else calls

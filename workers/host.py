@@ -1,0 +1,62 @@
+"""Hosts engines: wires their nodes to the broker, the heartbeat and the reporter, and retires them."""
+
+from collections.abc import Callable
+
+import dramatiq
+import gevent
+
+from tasks.actors import declare_actors
+from tasks.broker import NodeBroker
+from tasks.engine import Engine
+from tasks.logs import get_logger
+from tasks.store import Store
+from workers.attempt import Services
+from workers.claims import Claims
+from workers.describe import Placement
+from workers.heartbeat import Heartbeat
+from workers.hosted import HostedEngine
+from workers.inbox import Inbox
+from workers.reporter import Reporter
+from workers.settings import WorkerSettings
+
+log = get_logger(__name__)
+
+
+class Host:
+    def __init__(
+        self, store: Store, settings: WorkerSettings, name: str, on_drain: Callable[[HostedEngine], None]
+    ) -> None:
+        self.settings, self.name = settings, name
+        self.engines: list[HostedEngine] = []  # until they are closed
+        self._reporter = Reporter(store)
+        inbox = Inbox(Services(settings, store, Claims(store), self._reporter))
+        self._broker = NodeBroker(store)
+        declare_actors(self._broker, inbox)
+        self._heartbeat = Heartbeat(store, self._broker, inbox, settings.heartbeat, on_drain)
+
+    def start(self) -> list["gevent.Greenlet[[], None]"]:
+        """Returns the loops, which run for ever: if one ends, the worker is broken."""
+        # The actors never block, so one thread serves every node.
+        dramatiq.Worker(self._broker, worker_threads=1, worker_timeout=60_000).start()
+        return [gevent.spawn(self._reporter.run), gevent.spawn(self._heartbeat.run)]
+
+    def add(self, engine: Engine, placement: Placement) -> HostedEngine:
+        hosted = HostedEngine(engine, placement, self.settings, self._heartbeat.soon)
+        self.engines.append(hosted)
+        self._heartbeat.engines.append(hosted)
+        return hosted
+
+    def retire(self, hosted: HostedEngine, timeout: float | None = None) -> None:
+        """Drain the engine's nodes, take them out of the fleet, and only then close it. Returns at once."""
+        if not hosted.draining:
+            hosted.draining = True
+            gevent.spawn(self._retire, hosted, self.settings.drain_timeout if timeout is None else timeout)
+
+    def _retire(self, hosted: HostedEngine, timeout: float) -> None:
+        log.info("node.draining", node=hosted.placement.name)
+        try:
+            hosted.drain(timeout, self._heartbeat.beat_and_wait)
+            self._heartbeat.remove(hosted)
+            hosted.close()
+        finally:
+            self.engines.remove(hosted)

@@ -1,0 +1,58 @@
+"""A node as its own worker knows it."""
+
+import secrets
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from tasks.engine import Engine, EngineLoad
+from tasks.records import NodeInfo, NodeSpec
+
+if TYPE_CHECKING:
+    from workers.attempt import Attempt
+
+
+
+class LocalNode:
+    spec: NodeSpec
+    info: NodeInfo
+
+    def __init__(self, engine: Engine, suspect_engine: Callable[[], None]) -> None:
+        self.id = secrets.token_hex(6)
+        self.engine = engine
+        self.suspect_engine = suspect_engine
+        self.attempts: dict[str, Attempt] = {}
+        self.registered = False
+        self.draining = False
+        self.progress_at = self.probed_at = 0.0
+        self.load: EngineLoad | None = None
+        self.limit: int | None = None
+        self._engine_models: dict[str, str] = {}
+        self._queued_readings = 0
+
+    @property
+    def name(self) -> str:
+        return self.spec.name
+
+    @property
+    def rank(self) -> int | None:
+        return self.info.rank
+
+    def describe(self, spec: NodeSpec, info: NodeInfo, engine_models: dict[str, str]) -> None:
+        """The next heartbeat registers the node again if anything changed."""
+        self.registered = self.registered and (spec, info) == (self.spec, self.info)
+        self.spec, self.info, self._engine_models = spec, info, engine_models
+
+    def engine_model(self, model: str) -> str:
+        return self._engine_models.get(model, model)
+
+    def note_load(self, load: EngineLoad | None) -> None:
+        """Jobs should wait in the shared queue, where any node can take them, and not in this engine's."""
+        self.load = load
+        waiting = load.waiting if load and load.waiting else 0
+        # Every request is in an engine's queue for a moment, so one reading proves nothing.
+        self._queued_readings = self._queued_readings + 1 if waiting else 0
+        if self._queued_readings >= 2:
+            self.limit = max(1, min(self.limit or self.spec.slots, len(self.attempts) - waiting))
+        elif self.limit and not waiting:
+            raised = self.limit + max(1, self.limit // 2)
+            self.limit = raised if raised < self.spec.slots else None

@@ -1,0 +1,62 @@
+"""The engines that a worker's flags ask for."""
+
+import re
+
+from tasks.bridged import BridgedEngine, plain_url
+from tasks.engine import Engine
+from tasks.errors import SetupError
+from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
+from workers.describe import Placement, engine_spec
+from workers.engines.factory import launch_engine, open_engine
+from workers.settings import WorkerSettings
+
+
+def configured_engines(settings: WorkerSettings, builtin: BuiltinSettings, name: str) -> list[tuple[Engine, Placement]]:
+    if settings.bridge:
+        # A Procfile's types share their variables, so a bridge ignores the ones meant for other workers.
+        return []
+    if settings.engine and settings.engine_cmd:
+        raise SetupError("Give either --engine or --engine-cmd, not both.")
+    if settings.engine_cmd:
+        entry = _entry(settings, "", settings.model)
+        return [(launch_engine(settings.engine_cmd, engine_spec(entry, settings)), Placement(entry, name, name))]
+    if not settings.engine:
+        from workers.engines.builtin import BuiltinEngine
+
+        model = settings.model or DEFAULT_MODEL
+        engine = BuiltinEngine(model, builtin, settings.role, settings.slots)
+        return [(engine, Placement(_entry(settings, "", model), name, name))]
+
+    for url in settings.engine:
+        if not re.match(r"(https?|grpc)://[^/\s]", url):
+            raise SetupError(f"--engine must start with http://, https:// or grpc://, and {url!r} does not.")
+    entries = list({plain_url(url): _entry(settings, url, settings.model) for url in settings.engine}.values())
+    return [
+        (
+            open_engine(engine_spec(entry, settings)),
+            Placement(entry, name, name if len(entries) == 1 else plain_url(entry.url)),
+        )
+        for entry in entries
+    ]
+
+
+def _entry(settings: WorkerSettings, url: str, model: str | None) -> BridgedEngine:
+    for label in settings.label:
+        if "=" not in label.lstrip("="):
+            raise SetupError(f"--label takes KEY=VALUE, not {label!r}.")
+    return BridgedEngine(
+        url=url,
+        role=settings.role,
+        kind=settings.engine_type,
+        api_key=settings.engine_api_key,
+        model=model,
+        slots=settings.slots,
+        dp_aware=settings.dp_aware,
+        bootstrap_port=settings.bootstrap_port,
+        tokenizer_path=settings.tokenizer_path,
+        chat_template=settings.chat_template,
+        policy_hint=settings.policy_hint,
+        labels=dict(label.split("=", 1) for label in settings.label),
+        priority=settings.priority,
+        cost=settings.cost,
+    )

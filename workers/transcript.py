@@ -1,0 +1,191 @@
+"""Turns one attempt's engine output into log entries, so that all attempts read as one ordinary answer.
+
+Some output is held back, because what a client has not seen can be generated again: whatever comes before the
+first token, the finish (it goes out with the usage and the job's end), and on request tool calls.
+"""
+
+import re
+from typing import Any
+
+from tasks.answers import ENVELOPE, as_chunks
+from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output
+from tasks.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
+from tasks.records import Job, Usage
+from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
+
+_PREAMBLE = frozenset(("message_start", "ping", "response.created", "response.queued", "response.in_progress"))
+_LAST_EVENTS = frozenset(("message_stop", "response.completed", "response.incomplete"))
+_TOOL_PARTS = frozenset(("tool_use", "function_call", "custom_tool_call"))
+_EVENT_NAME = re.compile(r"[\w.:-]{0,100}", re.ASCII)
+
+
+class TooLong(Exception):
+    pass
+
+
+class Transcript:
+    def __init__(self, job: Job, body: Json, lines: list[bytes], *, hold_tools: bool, most_bytes: int) -> None:
+        self.lines = lines
+        self.fragile = not can_be_continued(job.endpoint, body)
+        self.started = False  # this attempt has had a token
+        self.stopped = False  # a stop string crossed the seam, so the rest is not wanted
+        self.prompt_tokens: int | None = None
+        self._job = job
+        self._hold_tools, self._most_bytes = hold_tools, most_bytes
+        self._expected = choice_count(body)
+        options = body.get("stream_options")
+        self._running_usage = isinstance(options, dict) and bool(options.get("continuous_usage_stats"))
+        self._resumed = bool(lines)
+        self._size = sum(map(len, lines))
+        self._held: list[tuple[bytes, bytes, Json]] = []
+        self._in_tool_call = self._closed = False
+        self._finished: dict[Any, bool] = {}
+        self._usage: Json = {}
+        self._usage_chunk: Json = {"choices": []}
+        self._tokens = self._spent = 0
+        self._seam: Seam | None = None
+
+    def continue_text(self, text: str, tokens: int, stop: Any) -> None:
+        """The engine takes the earlier text for prompt, so stop strings and usage are mended here."""
+        self._spent, self._seam = tokens, Seam(stop, text)
+
+    def finished(self, *, clean_end: bool) -> bool:
+        """After a clean end, an engine that ignores `n` is taken at its word."""
+        if self._closed:
+            return True
+        enough = len(self._finished) >= (1 if clean_end else self._expected)
+        return enough and all(self._finished.values())
+
+    def take(self, output: Output) -> None:
+        self.prompt_tokens = output.prompt_tokens or self.prompt_tokens
+        chunked = self._job.endpoint in (CHAT, COMPLETIONS)
+        if not output.whole:
+            self._chunk(output) if chunked else self._event(output)
+        elif chunked and not (isinstance(output.data.get("choices"), list) and output.data["choices"]):
+            raise Fault("the engine's answer has no choices")
+        elif chunked and (self._job.stream or self._resumed):
+            for chunk in as_chunks(self._job.endpoint, output.data):
+                self._chunk(Output(chunk))
+            self._closed = True
+        else:
+            if "model" in output.data:
+                output.data["model"] = self._job.model
+            self._usage = output.data.get("usage") or {}
+            self._held.append((WHOLE, b"", output.data))
+            self.started = self._closed = True
+
+    def end_with(self, reason: str) -> None:
+        """Finish where the engine cannot know that the answer has ended: at the seam."""
+        part: Json = {"delta": {}} if self._job.endpoint == CHAT else {"text": ""}
+        self._held = [(CHUNK, b"0", {"choices": [{"index": 0, **part, "finish_reason": reason}]})]
+        prompt, completion = self._job.prompt_tokens, self._spent + self._tokens
+        self._usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        self._closed = self.stopped = True
+
+    def close(self) -> Usage:
+        """Write all that was held. The caller reports it together with the job's end."""
+        if self._usage and self._held and self._held[-1][0] == CHUNK:
+            self._held.append((USAGE, b"", self._usage_chunk | {"usage": self._usage}))
+        self._release()
+        return self._counted()
+
+    def _chunk(self, output: Output) -> None:
+        data = output.data
+        for name in ENVELOPE:
+            data.pop(name, None)
+        choices = data.get("choices") or ()
+        if usage := data.get("usage"):
+            if self._spent:
+                mend_usage(usage, self._spent)
+            self._usage = usage
+            if not choices:
+                self._usage_chunk = data | {"choices": []}
+                return
+        if "usage" in data and not self._running_usage:
+            if self._job.include_usage:
+                data["usage"] = None
+            else:
+                del data["usage"]
+
+        content = ends = False
+        for choice in choices:
+            content |= self._choice(choice)
+            ends |= bool(choice.get("finish_reason"))
+        ids = output.token_ids
+        count = len(ids) if ids else int(content) if output.tokens is None else output.tokens
+        self._tokens += count
+        self.started |= content or ends or count > 0
+        if self._resumed and not self.started:
+            return
+        note = b"=" + b",".join(b"%d" % each for each in ids) if ids else b"%d" % count
+        self._held.append((CHUNK, note, data))
+
+        seam = self._seam
+        if seam and seam.undecided:
+            seam.feed("".join(map(text_of, choices)))
+            if seam.stopped:
+                return self.end_with("stop")
+        if self.started and not (self._in_tool_call or (seam and seam.undecided) or all(self._finished.values())):
+            self._release()
+        return None
+
+    def _choice(self, choice: Json) -> bool:
+        """Note one choice of a chunk, and say whether it has any content."""
+        index, delta = choice.get("index", 0), choice.get("delta")
+        if delta and (self._resumed or index in self._finished):
+            delta.pop("role", None)
+        self._finished[index] = self._finished.get(index, False) or bool(choice.get("finish_reason"))
+        if not (delta and beyond_text(choice)):
+            return bool(text_of(choice))
+        if self._hold_tools and delta.get("tool_calls"):
+            self._in_tool_call = True
+        self.fragile |= not self._in_tool_call
+        return True
+
+    def _event(self, output: Output) -> None:
+        data = output.data
+        name = output.event or str(data.get("type") or "")
+        if not _EVENT_NAME.fullmatch(name):
+            raise Fault("the engine sent an event with an unusable name")
+        if name == "response.failed":
+            raise Fault("the engine reported that the response failed")
+        whole = data.get("response") or data.get("message") or data
+        if isinstance(whole, dict):
+            self._usage |= whole.get("usage") or {}
+            if "model" in whole:
+                whole["model"] = self._job.model
+        part = data.get("content_block") or data.get("item")
+        self._in_tool_call |= self._hold_tools and isinstance(part, dict) and part.get("type") in _TOOL_PARTS
+        self._tokens += name.endswith("delta")
+        self.started |= name not in _PREAMBLE and not name.endswith(("_start", ".added"))
+        self._closed |= name in _LAST_EVENTS
+        self._held.append((NAMED, name.encode(), data))
+        if self.started and not (self._in_tool_call or self._closed):
+            self._release()
+
+    def _release(self) -> None:
+        for kind, note, data in self._held:
+            line = write_entry(checksum(self.lines[-1]) if self.lines else START, kind, note, data)
+            self._size += len(line)
+            if self._size > self._most_bytes:
+                raise TooLong
+            self.lines.append(line)
+        self._held.clear()
+
+    def _counted(self) -> Usage:
+        usage = self._usage
+        if not usage:
+            prompt = self.prompt_tokens or self._job.prompt_tokens
+            return Usage(prompt_tokens=prompt, completion_tokens=self._spent + self._tokens, estimated=True)
+        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
+        read = _count(usage, "cache_read_input_tokens")  # Anthropic's input_tokens leaves these out
+        return Usage(
+            prompt_tokens=_count(usage, "prompt_tokens", "input_tokens") + read,
+            completion_tokens=_count(usage, "completion_tokens", "output_tokens"),
+            cached_tokens=_count(details, "cached_tokens") + read,
+        )
+
+
+def _count(usage: Any, *names: str) -> int:
+    values = [usage.get(name) for name in names] if isinstance(usage, dict) else []
+    return next((value for value in values if type(value) is int and 0 <= value < 1 << 40), 0)

@@ -1,0 +1,81 @@
+"""The worker process: start the engines, serve until told to stop, drain, exit."""
+
+import os
+import signal
+import socket
+import time
+from contextlib import suppress
+
+import gevent
+import redis
+from gevent.event import Event
+
+from tasks.errors import SetupError
+from tasks.logs import get_logger
+from tasks.store import Store
+from workers.bridge import Bridge
+from workers.builtin.settings import BuiltinSettings
+from workers.host import Host
+from workers.hosted import HostedEngine
+from workers.settings import WorkerSettings
+from workers.sources import configured_engines
+
+log = get_logger(__name__)
+
+_TICK = 0.1
+
+
+class Worker:
+    def __init__(self, store: Store, settings: WorkerSettings, builtin: BuiltinSettings) -> None:
+        if settings.node_silence < 3 * settings.heartbeat:
+            raise SetupError("--node-silence must be at least three times --heartbeat.")
+        self._settings, self._builtin = settings, builtin
+        self._stop = Event()
+        name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
+        self._host = Host(store, settings, name, self._drain_asked)
+        self._bridge = Bridge(store, self._host, self._stop.is_set) if settings.bridge else None
+
+    def run(self) -> None:
+        host = self._host
+        for number in (signal.SIGTERM, signal.SIGINT):
+            gevent.signal_handler(number, self._stop.set)
+        for engine, placement in configured_engines(self._settings, self._builtin, host.name):
+            host.add(engine, placement)
+        loops = host.start()
+        if self._bridge:
+            loops.append(gevent.spawn(self._bridge.run))
+        log.info("worker.started", worker=host.name, role=self._settings.role)
+        try:
+            self._serve(loops)
+        finally:
+            self._stop.set()
+            for hosted in host.engines:
+                host.retire(hosted)
+            while host.engines:
+                gevent.sleep(0.02)
+            if self._bridge:
+                with suppress(redis.RedisError):
+                    self._bridge.reconcile()  # gives up the leases
+        log.info("worker.stopped", worker=host.name)
+
+    def _serve(self, loops: list["gevent.Greenlet[[], None]"]) -> None:
+        wait = self._settings.engine_wait
+        give_up_at = time.monotonic() + wait if wait else None
+        while (self._host.engines or self._bridge) and not self._stop.wait(_TICK):
+            for loop in loops:
+                if loop.ready():
+                    loop.get()
+            own = [hosted for hosted in self._host.engines if not hosted.placement.adopted]
+            for hosted in own:
+                if hosted.fatal:
+                    raise hosted.fatal
+            late = [f"{each.nodes[0].info.url or each.placement.name} ({each.note})" for each in own if not each.revivals]
+            if late and give_up_at and time.monotonic() > give_up_at:
+                raise SetupError(f"Not healthy after {wait:g} s: {'; '.join(late)}.")
+
+    def _drain_asked(self, hosted: HostedEngine) -> None:
+        # An adopted engine is removed by way of its entry. Draining one of its nodes means the bridge.
+        if hosted.placement.adopted:
+            self._stop.set()
+        else:
+            self._host.retire(hosted)
