@@ -1,3 +1,20 @@
-from tests.sim.server import OpenAI
+"""Stand-ins for real engines: the routes, fields and quirks that inferq's adapters rely on.
 
-DIALECTS = {"openai": OpenAI}
+vllm follows vLLM 0.35, sglang SGLang 1.0 (sglang-old its former route names), and llamacpp and ollama the
+answers of the real servers. In --model, "base,extra" makes `extra` a LoRA adapter or a second model.
+"""
+
+from tests.sim.llamacpp import LlamaCpp
+from tests.sim.ollama import Ollama
+from tests.sim.server import OpenAI
+from tests.sim.sglang import OldSglang, Sglang
+from tests.sim.vllm import Vllm
+
+DIALECTS = {
+    "openai": OpenAI,
+    "vllm": Vllm,
+    "sglang": Sglang,
+    "sglang-old": OldSglang,
+    "llamacpp": LlamaCpp,
+    "ollama": Ollama,
+}

@@ -68,10 +68,8 @@ class OpenAI:
             raise Refuse(self.options.health_status, "Loading model")
         return answer
 
-    def load(self):
-        """Requests running, requests waiting, and tokens held."""
-        tokens = sum(len(job.context) + job.record["tokens"] for job, _ in self.model.live.values())
-        return self.model.running, len(self.model.queue) + self.options.extra_waiting, tokens
+    def form(self, path, body):
+        return FORMATS[path](self, body)
 
     def error(self, status, message):
         kind = ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
@@ -143,7 +141,7 @@ class OpenAI:
 
     async def serve(self, request, connection):
         body = request.json()
-        form = FORMATS[request.path](self, body)
+        form = self.form(request.path, body)
         job = form.start({})
         job.record = self.model.record(request, body)
         self.model.counts["connections"] += connection.requests == 1
@@ -168,6 +166,8 @@ class OpenAI:
             await self.answer(form, connection, streaming)
         except Break as broken:
             self.act_out(broken.fault, form, connection, streaming)
+        except Refuse as refusal:
+            self.act_out({"fault": "error"} | vars(refusal), form, connection, streaming)
         return None
 
     def turn_away(self, form, connection):

@@ -5,10 +5,17 @@ from dataclasses import replace
 
 from tasks.engine import Call, Continuation, Discovery, Engine, EngineLoad, EngineSpec, Json, Output
 from tasks.errors import SetupError
+from workers.engines.llamacpp import LlamaCppEngine
+from workers.engines.ollama import OllamaEngine
 from workers.engines.openai import OpenAIEngine
 from workers.engines.process import EngineProcess
+from workers.engines.sglang import SglangEngine
+from workers.engines.vllm import VllmEngine
 
-ADAPTERS: dict[str, type[OpenAIEngine]] = {adapter.kind: adapter for adapter in (OpenAIEngine,)}
+ADAPTERS: dict[str, type[OpenAIEngine]] = {
+    adapter.kind: adapter
+    for adapter in (VllmEngine, SglangEngine, LlamaCppEngine, OllamaEngine, OpenAIEngine)
+}
 
 
 def open_engine(spec: EngineSpec) -> Engine:
@@ -27,6 +34,21 @@ def launch_engine(command: str, spec: EngineSpec) -> Engine:
 
 
 def detect(plain: OpenAIEngine) -> str:
+    """The kind of engine, from its answers. Raises EngineError while it gives none."""
+    owners = [card.get("owned_by") for card in plain.model_cards()]
+    # Ollama names the model's publisher as its owner, so it is asked first.
+    if (
+        "version" in plain.optional("/api/version").object()
+        and "models" in plain.optional("/api/tags").object()
+    ):
+        return "ollama"
+    for kind in ("vllm", "sglang", "llamacpp"):
+        if kind in owners:
+            return kind
+    if not owners and any(
+        "model_path" in plain.optional(route).object() for route in ("/model_info", "/get_model_info")
+    ):
+        return "sglang"
     return "openai"
 
 

@@ -1,10 +1,10 @@
 """A plain OpenAI-style service, and the base of the adapters that know their engine better."""
 
-from collections.abc import Generator, Iterable
-from contextlib import closing
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 
 import msgspec
+from urllib3 import BaseHTTPResponse
 
 from tasks.engine import (
     CHAT,
@@ -28,6 +28,7 @@ from tasks.engine import (
 )
 from tasks.errors import SetupError
 from workers.engines import failures, resume
+from workers.engines.facts import nested, objects, positive, text_labels
 from workers.engines.sse import read_events
 from workers.engines.transport import Reply, Transport, read_all, release
 
@@ -36,25 +37,16 @@ PROBE_TIMEOUT = 3.0
 LAST_EVENTS = frozenset({"message_stop", "response.completed", "response.incomplete"})
 ERROR_EVENTS = ("error", "response.failed", "response.error")
 BROKEN_FINISHES = ("abort", "error")
+ENDPOINT_NAMES = {
+    "chat": CHAT,
+    "completions": COMPLETIONS,
+    "embeddings": EMBEDDINGS,
+    "responses": RESPONSES,
+    "messages": MESSAGES,
+    "count_tokens": COUNT_TOKENS,
+}
 
 _decode = msgspec.json.Decoder(dict).decode
-
-
-def text_labels(**found: Any) -> dict[str, str]:
-    """Labels are text, and what the engine left empty is left out."""
-    return {
-        key: value if isinstance(value, str) else msgspec.json.encode(value).decode()
-        for key, value in found.items()
-        if value not in (None, "", {}, [])
-    }
-
-
-def positive(value: Any) -> int | None:
-    return value if isinstance(value, int) and not isinstance(value, bool) and value > 0 else None
-
-
-def objects(value: Any) -> list[Json]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 class OpenAIEngine:
@@ -73,8 +65,10 @@ class OpenAIEngine:
         cards = self.model_cards()
         models = self.model_names(cards)
         card = next((card for card in cards if card["id"] == models[0]), {})
-        if self.http.get("/health").status in (200, 503):
-            self.health_route = "/health"
+        self.health_route = "/health" if self.optional("/health").status in (200, 503) else "/v1/models"
+        # A server that does not know the field ignores it and starts afresh, so only its schema can tell.
+        declared = b'"continue_final_message"' in self.optional("/openapi.json").body
+        self._chat_style = resume.chat_style(self.spec.labels, "flags" if declared else "none")
         return Discovery(
             kind=self.kind,
             models=models,
@@ -108,16 +102,31 @@ class OpenAIEngine:
         )
 
     def endpoints(self) -> list[str]:
-        if named := self.spec.labels.get("endpoints"):
-            return _named_endpoints(named)
-        paths = self.http.get("/openapi.json").object().get("paths")
-        if isinstance(paths, dict) and (listed := [route for route in ENDPOINTS if route in paths]):
+        if named := self.named_endpoints():
+            return named
+        paths = nested(self.optional("/openapi.json").object(), "paths")
+        if listed := [route for route in ENDPOINTS if route in paths]:
             return listed
         # Asked once: a probe is a failed request in the engine's log.
         if self._endpoints is None:
             newer = [route for route in (RESPONSES, MESSAGES, COUNT_TOKENS) if self.has_route(route)]
             self._endpoints = [CHAT, COMPLETIONS, EMBEDDINGS, *newer]
         return self._endpoints
+
+    def named_endpoints(self) -> list[str]:
+        names = [name.strip() for name in self.spec.labels.get("endpoints", "").split(",") if name]
+        if unknown := [name for name in names if name not in ENDPOINT_NAMES]:
+            raise SetupError(
+                f"The label endpoints names {unknown[0]!r}; choose from {', '.join(ENDPOINT_NAMES)}."
+            )
+        return [ENDPOINT_NAMES[name] for name in names]
+
+    def optional(self, route: str) -> Reply:
+        """GET a route that a server may lack, and may then mishandle."""
+        try:
+            return self.http.get(route)
+        except Fault:
+            return Reply(404, b"")
 
     def has_route(self, route: str) -> bool:
         """An empty body costs nothing, and only a server that has the route complains of it."""
@@ -175,18 +184,23 @@ class OpenAIEngine:
     def run(self, call: Call) -> Generator[Output, None, None]:
         return self.exchange(call.endpoint, self.request_body(call), self.request_headers(call))
 
-    def exchange(self, route: str, body: Json, headers: dict[str, str]) -> Generator[Output, None, None]:
-        """POST a body, and yield the events or the whole answer that comes back."""
+    @contextmanager
+    def post(self, route: str, body: Json, headers: dict[str, str]) -> Iterator[BaseHTTPResponse]:
         with self.http.open("POST", route, body, headers) as response:
             if response.status != 200:
                 text = self.http.scrub(read_all(response).decode(errors="replace"))
                 raise self.failure(response.status, text, route, response.headers)
+            yield response
+
+    def exchange(self, route: str, body: Json, headers: dict[str, str]) -> Generator[Output, None, None]:
+        """POST a body, and yield the events or the whole answer that comes back."""
+        with self.post(route, body, headers) as response:
             if "event-stream" in response.headers.get("content-type", ""):
                 for event, raw in read_events(response.read1):
                     if raw == b"[DONE]":
                         return release(response)
                     if raw:
-                        yield Output(self._checked(raw, route, event), False, event)
+                        yield Output(self.checked(raw, route, event), False, event)
                     if event in LAST_EVENTS:
                         return release(response)
                 return None
@@ -195,9 +209,9 @@ class OpenAIEngine:
             blocks = iter([raw])
             for event, data in read_events(lambda _: next(blocks, b"")):
                 if data and data != b"[DONE]":
-                    yield Output(self._checked(data, route, event), False, event)
+                    yield Output(self.checked(data, route, event), False, event)
         else:
-            yield Output(self._checked(raw, route, None), whole=True)
+            yield Output(self.checked(raw, route, None), whole=True)
         return None
 
     def answer(self, route: str, body: Json, headers: dict[str, str]) -> Json:
@@ -207,10 +221,11 @@ class OpenAIEngine:
                 return output.data
         raise Died(f"The engine at {self.http.name} closed the connection without an answer.")
 
-    def failure(self, status: int, text: str, route: str, headers: Any) -> EngineError:
+    def failure(self, status: int, text: str, route: str, headers: Mapping[str, str]) -> EngineError:
         return failures.from_status(status, text, route, headers)
 
-    def _checked(self, raw: bytes, route: str, event: str | None) -> Json:
+    def checked(self, raw: bytes, route: str, event: str | None) -> Json:
+        """An event or an answer, unless it reports a failure."""
         try:
             data: Json = _decode(raw)
         except (ValueError, RecursionError):
@@ -235,17 +250,3 @@ class OpenAIEngine:
 
     def close(self) -> None:
         self.http.close()
-
-
-def _named_endpoints(label: str) -> list[str]:
-    known = dict(
-        zip(
-            ("chat", "completions", "embeddings", "responses", "messages", "count_tokens"),
-            ENDPOINTS,
-            strict=True,
-        )
-    )
-    names = [name.strip() for name in label.split(",")]
-    if unknown := [name for name in names if name not in known]:
-        raise SetupError(f"The label endpoints names {unknown[0]!r}; choose from {', '.join(known)}.")
-    return [known[name] for name in names]

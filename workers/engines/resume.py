@@ -28,7 +28,8 @@ def can_continue(call: Call, style: str) -> bool:
         return False
     if _is_open(body, style):
         return isinstance(body["messages"][-1].get("content"), str)
-    return body.get("add_generation_prompt") is not False
+    # Engines disagree on what a finished assistant turn at the end means once another follows it.
+    return not _ends_with_assistant(body) and body.get("add_generation_prompt") is not False
 
 
 def continued_body(call: Call, style: str) -> Json:
@@ -57,6 +58,11 @@ def _single_prompt(body: Json) -> str | None:
 def _is_open(body: Json, style: str) -> bool:
     """Whether the client itself began the answer, in a last assistant message."""
     last = body["messages"][-1]
-    if not isinstance(last, dict) or last.get("role") != "assistant":
-        return False
-    return bool(style == "prefill" or last.get("prefix") or body.get("continue_final_message"))
+    return _ends_with_assistant(body) and bool(
+        style == "prefill" or last.get("prefix") or body.get("continue_final_message")
+    )
+
+
+def _ends_with_assistant(body: Json) -> bool:
+    last = body["messages"][-1]
+    return isinstance(last, dict) and last.get("role") == "assistant"

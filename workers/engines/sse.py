@@ -13,7 +13,7 @@ def read_events(read: Callable[[int], bytes]) -> Iterator[tuple[str | None, byte
     name: str | None = None
     data: list[bytes] = []
     size = 0
-    for line in _lines(read):
+    for line in read_lines(read):
         if not line:
             if data:
                 yield name, data[0] if len(data) == 1 else b"\n".join(data)
@@ -29,7 +29,7 @@ def read_events(read: Callable[[int], bytes]) -> Iterator[tuple[str | None, byte
             name, data = "error", [line[6:].strip()]
 
 
-def _lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
+def read_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
     partial = bytearray()
     while block := read(READ_SIZE):
         *lines, rest = block.split(b"\n")

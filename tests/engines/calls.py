@@ -1,0 +1,33 @@
+"""Calls as the worker makes them, and reading what comes back."""
+
+import secrets
+
+from tasks.engine import CHAT, COMPLETIONS, Call, Resume
+
+PROMPT = "Tell me a story"
+
+
+def call(endpoint=CHAT, *, rank=None, resume=None, leg=None, **fields):
+    body = {"model": "sim", "stream": True}
+    body |= (
+        {"prompt": PROMPT} if endpoint == COMPLETIONS else {"messages": [{"role": "user", "content": PROMPT}]}
+    )
+    body |= fields
+    if body["stream"] and endpoint in (CHAT, COMPLETIONS):
+        body.setdefault("stream_options", {"include_usage": True})
+    if isinstance(resume, list):
+        resume = Resume("".join(resume), len(resume), None)
+    return Call(secrets.token_hex(16), endpoint, body, rank=rank, resume=resume, leg=leg)
+
+
+def text_of(outputs):
+    choices = [choice for output in outputs for choice in output.data.get("choices", ())]
+    return "".join(
+        choice.get("text") or (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+        for choice in choices
+    )
+
+
+def finish_of(outputs):
+    reasons = [choice["finish_reason"] for output in outputs for choice in output.data.get("choices", ())]
+    return next(filter(None, reasons), None)

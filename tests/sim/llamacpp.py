@@ -1,0 +1,64 @@
+"""A stand-in for llama.cpp's server, started with --metrics and --slot-save-path."""
+
+from tests.sim.formats import Chat, plain
+from tests.sim.http import Refuse
+from tests.sim.server import OpenAI
+
+
+class LlamaCpp(OpenAI):
+    owner = "llamacpp"
+    first_content = None
+    busy = (503, "no slot available")
+
+    def own_routes(self):
+        return {f"POST /slots/{slot}": self.erase for slot in range(self.options.slots)} | {
+            "GET /health": lambda request: self.health(request, {"status": "ok"}),
+            "GET /props": self.props,
+            "GET /metrics": self.metrics,
+            "POST /apply-template": lambda request: {"prompt": plain(request.json()["messages"])},
+        }
+
+    def cards(self):
+        if self.options.health_status != 200:
+            raise Refuse(503, "Loading model")
+        return [super().cards()[0] | {"meta": {"n_vocab": 50_000, "size": 1 << 20}}]
+
+    def props(self, request):
+        return {
+            "default_generation_settings": {"n_ctx": self.options.context},
+            "total_slots": self.options.slots,
+            "model_path": f"/models/{self.models[0]}-{self.options.weights}.gguf",
+            "endpoint_metrics": True,
+            "build_info": "b9222",
+        }
+
+    def metrics(self, request):
+        waiting = len(self.model.queue) + self.options.extra_waiting
+        return f"llamacpp:requests_processing {self.model.running}\nllamacpp:requests_deferred {waiting}\n"
+
+    def erase(self, request):
+        self.model.flush()
+        return {"n_erased": 0}
+
+    def error(self, status, message):
+        kind = {400: "invalid_request_error", 503: "unavailable_error"}.get(status, "server_error")
+        return {"error": {"code": status, "message": message, "type": kind}}
+
+    def continues(self, body):
+        return True
+
+    def check(self, form):
+        form.model = self.models[0]  # it answers to any name
+        super().check(form)
+        if "image_url" in str(form.body.get("messages")):
+            raise Refuse(500, "image input is not supported - hint: you may need to provide the mmproj")
+
+    def dress(self, form, data, piece=None):
+        job, streaming = form.job, form.body.get("stream")
+        if (piece is not None and form.body.get("timings_per_token")) or "usage" in data:
+            prompt = len(job.context) - job.cached
+            data["timings"] = {"cache_n": job.cached, "prompt_n": prompt, "predicted_n": job.record["tokens"]}
+        if isinstance(form, Chat) and not streaming and form.body["messages"][-1]["role"] == "assistant":
+            message = data["choices"][0]["message"]
+            message["content"] = plain(form.body["messages"][-1]) + message["content"]
+        return data

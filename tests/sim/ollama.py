@@ -1,0 +1,107 @@
+"""A stand-in for Ollama, with a template that closes every turn: only a raw prompt is carried on."""
+
+import hashlib
+
+from tests.sim import text
+from tests.sim.formats import Completions
+from tests.sim.http import Refuse, encode
+from tests.sim.server import ROUTES, OpenAI
+
+TURN = "<turn>"
+
+
+class Generate(Completions):
+    """POST /api/generate, as lines of JSON."""
+
+    def read(self):
+        options = self.body.get("options") or {}
+        self.body = self.body | {"max_tokens": options.get("num_predict"), "stop": options.get("stop")}
+        self.body.setdefault("stream", True)
+        whole, _, subject = self.body["prompt"].rpartition(TURN)
+        return f"{whole} {subject}", subject
+
+    def token(self, index, piece):
+        return [{"model": self.model, "response": piece, "done": False}]
+
+    def closing(self):
+        counts = {"prompt_eval_count": len(self.job.context), "eval_count": self.job.record["tokens"]}
+        return [{"model": self.model, "response": "", "done": True, "done_reason": self.finish(0)} | counts]
+
+
+class Ollama(OpenAI):
+    owner = "library"
+    served = tuple(ROUTES)[:5]
+    busy = (503, "server busy, please try again.  maximum pending requests exceeded")
+
+    @property
+    def models(self):
+        return [name if ":" in name else f"{name}:latest" for name in super().models]
+
+    @property
+    def paths(self):
+        return [*super().paths, "/api/generate"]
+
+    def own_routes(self):
+        shown = {"general.architecture": "llama", "llama.context_length": self.options.context}
+        return {
+            "GET /": lambda request: "Ollama is running",
+            "GET /api/version": lambda request: self.health(request, {"version": "0.24.0"}),
+            "GET /api/tags": self.tags,
+            "GET /api/ps": self.tags,
+            "POST /api/show": lambda request: {"model_info": shown, "capabilities": ["completion"]},
+        }
+
+    def tags(self, request):
+        def digest(name):
+            return hashlib.sha256(f"{name}{self.options.weights}".encode()).hexdigest()
+
+        return {"models": [{"name": name, "model": name, "digest": digest(name)} for name in self.models]}
+
+    def continues(self, body):
+        return False
+
+    def form(self, path, body):
+        body = {key: value for key, value in body.items() if key not in ("max_completion_tokens", "n")}
+        form = Generate(self, body) if path == "/api/generate" else super().form(path, body)
+        form.extra = {}
+        return form
+
+    def check(self, form):
+        if not {form.model, f"{form.model}:latest"} & set(self.models):
+            raise Refuse(404, f"model '{form.model}' not found")
+        if type(form) is Completions and text.split(form.job.subject)[1]:
+            form.job.subject += TURN  # a completion's prompt goes through the template too
+
+    async def serve(self, request, connection):
+        body = request.json()
+        if body.get("keep_alive") == 0:
+            self.model.flush()
+            connection.send({"done": True, "done_reason": "unload"})
+        elif body.get("_debug_render_only"):
+            form = self.form(request.path, body)
+            whole, subject = form.read()
+            rendered = f"{whole.removesuffix(subject)}{TURN}{subject}"
+            connection.send({"choices": [], "_debug_info": {"rendered_template": rendered}})
+        else:
+            await super().serve(request, connection)
+
+    def emit(self, form, connection, events, piece=None):
+        if not isinstance(form, Generate):
+            return super().emit(form, connection, events, piece)
+        for event in events:
+            connection.write(encode(event) + b"\n")
+        return None
+
+    def end(self, form, connection):
+        if isinstance(form, Generate):
+            connection.end_stream()
+        else:
+            super().end(form, connection)
+
+    def fail_stream(self, form, connection, status, message):
+        """On the OpenAI routes an error becomes an empty chunk, and no [DONE] follows."""
+        if isinstance(form, Generate):
+            self.emit(form, connection, [{"error": message}])
+        else:
+            self.emit(form, connection, form.token(0, ""))
+        connection.end_stream()

@@ -1,0 +1,199 @@
+"""A stand-in for SGLang. As with the real one, neither leg of a split job ends until the other has come."""
+
+import asyncio
+from collections import defaultdict
+
+from tests.sim.formats import Completions
+from tests.sim.http import Connection, Refuse
+from tests.sim.peers import DataParallel, fetch
+from tests.sim.server import ROUTES
+
+
+class Room:
+    def __init__(self):
+        self.asked = asyncio.Event()
+        self.cache = asyncio.get_running_loop().create_future()
+
+
+class Sglang(DataParallel):
+    owner = "sglang"
+    busy = (503, "The request queue is full.")
+    rank_field = "routed_dp_rank"
+
+    def own_routes(self):
+        self.rooms = defaultdict(Room)
+        return self.info_routes() | {
+            "GET /health": self.health,
+            "GET /health_generate": self.health,
+            "GET /openapi.json": self.openapi,
+            "GET /get_server_info": self.server_info,
+            "GET /get_model_info": self.model_info,
+            "POST /flush_cache": self.flush,
+            "POST /abort_request": self.abort,
+            "POST /sim/kv": self.hand_over,
+        }
+
+    def info_routes(self):
+        return {
+            "GET /ready": self.health,
+            "GET /server_info": self.server_info,
+            "GET /model_info": self.model_info,
+            "GET /v1/loads": self.loads,
+        }
+
+    async def started(self):
+        if self.options.role == "prefill":
+            loop, options = asyncio.get_running_loop(), self.options
+            server = await loop.create_server(
+                lambda: Connection(self.handle), options.host, options.bootstrap_port
+            )
+            options.bootstrap_port = server.sockets[0].getsockname()[1]
+
+    def server_info(self, request):
+        options = self.options
+        return self.model_info(request) | {
+            "host": options.host,
+            "api_key": options.api_key or None,
+            "dp_size": options.dp_size,
+            "tp_size": 1,
+            "max_running_requests": options.slots,
+            "max_total_num_tokens": self.kv_tokens,
+            "max_req_input_len": options.context - 6,
+            "disaggregation_mode": "null" if options.role == "mixed" else options.role,
+            "disaggregation_bootstrap_port": options.bootstrap_port or 8998,
+            "disaggregation_transfer_backend": "mooncake",
+            "internal_states": [{"effective_max_running_requests_per_dp": options.slots}] * options.dp_size,
+            "version": "1.0.1",
+        }
+
+    def model_info(self, request):
+        return {
+            "model_path": self.model_path(),
+            "served_model_name": self.models[0],
+            "tokenizer_path": self.model_path(),
+            "is_generation": self.options.endpoints != "embeddings",
+            "preferred_sampling_params": None,
+            "weight_version": self.options.weights,
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+        }
+
+    def loads(self, request):
+        loads = []
+        for rank in range(self.options.dp_size):
+            running, waiting, tokens = self.rank_load(rank)
+            load = {"dp_rank": rank, "num_running_reqs": running, "num_waiting_reqs": waiting}
+            load |= {"num_used_tokens": tokens, "max_total_num_tokens": self.kv_tokens}
+            loads.append(
+                load | {"token_usage": tokens / self.kv_tokens, "max_running_requests": self.options.slots}
+            )
+        return {"timestamp": "", "version": "1.0.1", "loads": loads}
+
+    def flush(self, request):
+        if self.model.live:
+            raise Refuse(400, "Flush cache failed.")
+        self.model.flush()
+        return "Cache flushed.\n"
+
+    def abort(self, request):
+        rid = request.json()["rid"]
+        for record in self.model.records:
+            if str(record["body"].get("rid")).startswith(rid):
+                record["aborted_by_id"] = True
+        for job, task in list(self.model.live.values()):
+            if job.record.get("aborted_by_id"):
+                task.cancel()
+        return ""
+
+    def error(self, status, message):
+        kind = "BadRequestError" if status == 400 else "InternalServerError"
+        return {"object": "error", "message": message, "type": kind, "param": None, "code": status}
+
+    def stream_error(self, status, message):
+        return {"error": self.error(status, message)}
+
+    def turn_away(self, form, connection):
+        if not form.body.get("stream"):
+            raise Refuse(*self.busy)
+        connection.start_stream()
+        self.fail_stream(form, connection, *self.busy)
+
+    def check(self, form):
+        body, job = form.body, form.job
+        # It answers to any name, and applies an adapter only for "base:adapter".
+        job.record["adapter"] = form.model.partition(":")[2] or None
+        form.model = self.models[0]
+        super().check(form)
+        self.route_to(form, body.get(self.rank_field))
+        if self.options.role != "mixed":
+            if body.get("bootstrap_room") is None:
+                raise Refuse(400, "Disaggregated request received without bootstrap room id.")
+            if job.choices > 1:
+                raise Refuse(400, "n > 1 is not supported with PD disaggregation.")
+        if self.options.role == "prefill":
+            job.limit = 1
+
+    async def transfer(self, form):
+        if self.options.role == "mixed":
+            return
+        host, port, number = (_first(form.body.get(f"bootstrap_{name}")) for name in ("host", "port", "room"))
+        job = form.job
+        if self.options.role == "decode":
+            held = await fetch(host, port or 8998, b"/sim/kv", {"room": number})
+            rank = form.body.get("disagg_prefill_dp_rank", held["room_rank"])
+            if held["context"] != job.context or held["rank"] not in (None, rank):
+                raise Refuse(500, "The KV cache is of another prompt or rank.")
+            job.prefilled = True
+        else:
+            await self.rooms[number].asked.wait()
+
+    async def answer(self, form, connection, streaming):
+        await super().answer(form, connection, streaming)
+        # A leg that fails leaves the other waiting, which only the caller can cut short.
+        if self.options.role == "prefill":
+            number = _first(form.body["bootstrap_room"])
+            held = {"context": form.job.context, "rank": form.job.record["rank"]}
+            cache = self.rooms.pop(number).cache
+            if not cache.done():
+                cache.set_result(held | {"room_rank": number % self.options.dp_size})
+
+    async def hand_over(self, request):
+        room = self.rooms[request.json()["room"]]
+        room.asked.set()
+        return await room.cache
+
+    def dress(self, form, data, piece=None):
+        first = not form.body.get("stream") or (piece is not None and form.job.record["tokens"] == 1)
+        if type(form) is Completions and form.body.get("echo") and first:
+            choice, words = data["choices"][0], form.job.context
+            choice["text"] = form.body["prompt"] + choice["text"]
+            # A decode engine never saw the prompt's scores.
+            if form.body.get("logprobs") and self.options.role != "decode":
+                choice["logprobs"]["tokens"] = words + choice["logprobs"]["tokens"]
+                choice["logprobs"]["token_logprobs"][:0] = [None] + [-1.0] * (len(words) - 1)
+        finished = data.get("choices") and data["choices"][0]["finish_reason"]
+        return self.running_usage(form, data) if piece is not None and not finished else data
+
+
+class OldSglang(Sglang):
+    rank_field = "data_parallel_rank"
+    served = tuple(ROUTES)[:3]
+
+    def info_routes(self):
+        return {"GET /get_load": self.old_load}
+
+    def old_load(self, request):
+        loads = [self.rank_load(rank) for rank in range(self.options.dp_size)]
+        return [
+            {
+                "dp_rank": rank,
+                "num_reqs": running + waiting,
+                "num_waiting_reqs": waiting,
+                "num_tokens": tokens,
+            }
+            for rank, (running, waiting, tokens) in enumerate(loads)
+        ]
+
+
+def _first(value):
+    return value[0] if isinstance(value, list) else value

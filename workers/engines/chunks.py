@@ -1,0 +1,61 @@
+"""OpenAI's chunks, for adapters whose engine speaks something else."""
+
+from collections.abc import Generator
+from contextlib import closing
+
+from tasks.engine import CHAT, Call, Json, Output
+
+
+class ChunkWriter:
+    def __init__(self, call: Call, created: int) -> None:
+        self._chat = call.endpoint == CHAT
+        self._head = {
+            "id": f"{'chatcmpl' if self._chat else 'cmpl'}-{call.id}",
+            "object": "chat.completion.chunk" if self._chat else "text_completion",
+            "created": created,
+            "model": call.body.get("model"),
+        }
+        self._role = {"role": "assistant"}
+
+    def text(self, text: str) -> Json:
+        return self._chunk(text, None)
+
+    def finish(self, reason: str) -> Json:
+        return self._chunk("", reason)
+
+    def usage(self, prompt: int, completion: int, cached: int | None = None) -> Json:
+        usage: Json = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
+        if cached is not None:
+            usage["prompt_tokens_details"] = {"cached_tokens": cached}
+        return self._head | {"choices": [], "usage": usage}
+
+    def _chunk(self, text: str, finish: str | None) -> Json:
+        choice: Json = {"index": 0, "finish_reason": finish}
+        if self._chat:
+            choice["delta"] = self._role | ({"content": text} if text else {})
+            self._role = {}
+        else:
+            choice["text"] = text
+        return self._head | {"choices": [choice]}
+
+
+def gathered(outputs: Generator[Output, None, None]) -> Generator[Output, None, None]:
+    """A ChunkWriter's stream as one whole answer, or nothing if it did not finish."""
+    pieces, finish = [], None
+    with closing(outputs):
+        for output in outputs:
+            for choice in output.data["choices"]:
+                pieces.append(choice.get("text") or choice.get("delta", {}).get("content", ""))
+                finish = choice["finish_reason"]
+            if "usage" in output.data:
+                answer, whole = output.data, {"index": 0, "finish_reason": finish}
+                if answer["object"] == "text_completion":
+                    whole["text"] = "".join(pieces)
+                else:
+                    answer["object"] = "chat.completion"
+                    whole["message"] = {"role": "assistant", "content": "".join(pieces)}
+                yield Output(answer | {"choices": [whole]}, whole=True)

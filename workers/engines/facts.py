@@ -1,0 +1,34 @@
+"""Reading what an engine says of itself, which may be missing or of any shape."""
+
+from typing import Any
+
+import msgspec
+
+from tasks.engine import Json
+
+
+def text_labels(**found: Any) -> dict[str, str]:
+    """Labels are text, and what the engine left empty is left out."""
+    return {
+        key: value if isinstance(value, str) else msgspec.json.encode(value).decode()
+        for key, value in found.items()
+        if value not in (None, "", {}, [])
+    }
+
+
+def positive(value: Any) -> int | None:
+    """A count. Protobuf's Struct gives every number as a float."""
+    return int(value) if type(value) in (int, float) and 1 <= value < 2**63 else None
+
+
+def objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def nested(data: Json, key: str) -> Json:
+    value = data.get(key)
+    return value if isinstance(value, dict) else {}
+
+
+def numbers(rows: list[Json], key: str) -> list[float]:
+    return [row[key] for row in rows if type(row.get(key)) in (int, float)]

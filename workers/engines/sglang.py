@@ -1,0 +1,193 @@
+"""SGLang over HTTP. Both legs of a split job are sent at once, and meet in a bootstrap room."""
+
+import threading
+from collections.abc import Generator
+from contextlib import closing, suppress
+
+from tasks.engine import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    RESPONSES,
+    Call,
+    Died,
+    Discovery,
+    EngineError,
+    EngineLoad,
+    EngineSpec,
+    Json,
+    Leg,
+    Output,
+)
+from workers.engines import counts, sglang_info
+from workers.engines.facts import nested, objects, positive
+from workers.engines.openai import OpenAIEngine
+from workers.engines.transport import Transport
+
+BOOTSTRAP_ROUTES = (CHAT, COMPLETIONS, RESPONSES)
+
+
+class SglangEngine(OpenAIEngine):
+    kind = "sglang"
+    health_route = "/health"
+    continues_chat = True
+
+    def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
+        super().__init__(spec, http)
+        self._adapters: dict[str, str] = {}  # each LoRA adapter's name, as a request must spell it
+        self._old_load = False
+
+    def discover(self) -> Discovery:
+        cards = self.model_cards()
+        info = self._info("server_info") | self._info("model_info")
+        if not cards and (name := info.get("served_model_name") or info.get("model_path")):
+            cards = [{"id": name}]
+        models = self.model_names(cards)
+        info["max_context_length"] = cards[0].get("max_model_len") if cards else None
+
+        # Its OpenAPI page lists every route, whatever the model can do.
+        generates = info.get("is_generation", True)
+        endpoints = [route for route in self.endpoints() if (route != EMBEDDINGS) == generates]
+        if self.spec.role != "mixed":
+            endpoints = [route for route in endpoints if route in BOOTSTRAP_ROUTES]
+        self._adapters = {
+            card["id"]: f"{card['parent']}:{card['id']}" for card in cards if card.get("parent")
+        }
+        # /health generates a token and takes a second; /ready, where it exists, answers at once.
+        self.health_route = "/ready" if self.http.get("/ready").status in (200, 503) else "/health"
+        self._old_load = False
+        return sglang_info.describe(self.spec, self.http.host, info, models, endpoints)
+
+    def _info(self, name: str) -> Json:
+        reply = self.http.get(f"/{name}")
+        if reply.status == 404:
+            reply = self.http.get(f"/get_{name}")
+        return {} if reply.status == 404 else self.require(reply, f"/{name}").object()
+
+    def load(self, rank: int | None) -> EngineLoad | None:
+        if not self._old_load:
+            reply = self.http.get("/v1/loads?include=core")
+            if reply.status != 404:
+                return sglang_info.summed_load(objects(reply.object().get("loads")), rank)
+            self._old_load = True
+        rows = objects(self.http.get("/get_load").json())
+        for row in rows:
+            waiting = positive(row.get("num_waiting_reqs")) or 0
+            row["num_running_reqs"] = (positive(row.get("num_reqs")) or 0) - waiting
+            row["num_used_tokens"] = row.get("num_tokens")
+        return sglang_info.summed_load(rows, rank)
+
+    def flush(self) -> None:
+        reply = self.http.ask("POST", "/flush_cache")
+        if reply.status == 400:
+            raise EngineError("SGLang kept its cache, because requests are running or waiting.")
+        self.require(reply, "/flush_cache")
+
+    def request_body(self, call: Call) -> Json:
+        body = dict(super().request_body(call))
+        if adapter := self._adapters.get(body.get("model", "")):
+            body["model"] = adapter
+        if call.rank is not None:
+            body["routed_dp_rank"] = body["data_parallel_rank"] = call.rank  # the new name and the old
+        if call.leg:
+            body |= _bootstrap_fields(call.leg, _batch_size(call))
+        if call.endpoint in (CHAT, COMPLETIONS) and _batch_size(call) is None:
+            body.setdefault("rid", call.id)
+        return body
+
+    def request_headers(self, call: Call) -> dict[str, str]:
+        headers = super().request_headers(call)
+        if call.rank is not None:
+            headers["x-data-parallel-rank"] = str(call.rank)
+        return headers
+
+    def prefill(self, call: Call) -> Json:
+        body = {key: value for key, value in self.request_body(call).items() if key != "stream_options"}
+        replies = [output.data for output in self._abortable(call, body | {"stream": False})]
+        if not replies:
+            raise Died(f"The engine at {self.http.name} closed the connection without an answer.")
+        usage = nested(replies[0], "usage")
+        handoff: Json = {}
+        if prompt_tokens := positive(usage.get("prompt_tokens") or usage.get("input_tokens")):
+            handoff["prompt_tokens"] = prompt_tokens
+        if _wants_prompt_logprobs(call):
+            # A prefill engine makes one token, which the decode engine reports again.
+            handoff["logprobs"] = {
+                str(choice.get("index", 0)): {
+                    name: values[:-1]
+                    for name, values in nested(choice, "logprobs").items()
+                    if isinstance(values, list)
+                }
+                for choice in objects(replies[0].get("choices"))
+            }
+        return handoff
+
+    def run(self, call: Call) -> Generator[Output, None, None]:
+        body = self.request_body(call)
+        if counts.is_text_stream(call):
+            outputs = counts.count_by_usage(self._abortable(call, counts.with_running_usage(body)), call.body)
+        else:
+            outputs = self._abortable(call, body)
+        return _merge_logprobs(outputs, call.leg) if call.leg and _wants_prompt_logprobs(call) else outputs
+
+    def _abortable(self, call: Call, body: Json) -> Generator[Output, None, None]:
+        """SGLang takes seconds to notice a closed socket, so an unfinished request is also aborted by id."""
+        unfinished = body.get("rid") == call.id
+        try:
+            yield from self.exchange(call.endpoint, body, self.request_headers(call))
+            unfinished = False
+        except EngineError as error:
+            unfinished = unfinished and isinstance(error, Died)
+            raise
+        finally:
+            if unfinished:  # on the side, so that a hung engine cannot hold up the slot's release
+                threading.Thread(target=self._abort, args=(call.id,), daemon=True).start()
+
+    def _abort(self, rid: str) -> None:
+        with suppress(EngineError):
+            self.http.ask("POST", "/abort_request", {"rid": rid})
+
+
+def _batch_size(call: Call) -> int | None:
+    prompt = call.body.get("prompt")
+    if (
+        call.endpoint == COMPLETIONS
+        and isinstance(prompt, list)
+        and prompt
+        and not isinstance(prompt[0], int)
+    ):
+        return len(prompt)
+    choices = positive(call.body.get("n")) or 1
+    return min(choices, 1024) if choices > 1 else None
+
+
+def _bootstrap_fields(leg: Leg, batch: int | None) -> Json:
+    host, port = leg.prefill_contact.get("host"), leg.prefill_contact.get("port")
+    rooms = [sglang_info.room(leg, 63, item) for item in range(batch or 1)]
+    fields: Json = {
+        "bootstrap_host": [host] * batch if batch else host,
+        "bootstrap_port": [port] * batch if batch else port,
+        "bootstrap_room": rooms if batch else rooms[0],
+    }
+    if leg.prefill_rank is not None:
+        fields["disagg_prefill_dp_rank"] = leg.prefill_rank
+    return fields
+
+
+def _wants_prompt_logprobs(call: Call) -> bool:
+    return call.endpoint == COMPLETIONS and bool(call.body.get("echo") and call.body.get("logprobs"))
+
+
+def _merge_logprobs(outputs: Generator[Output, None, None], leg: Leg) -> Generator[Output, None, None]:
+    """Only the prefill engine scored the prompt: put its figures in front of each choice's first."""
+    waiting: Json | None = None
+    with closing(outputs):
+        for output in outputs:
+            for choice in output.data.get("choices") or ():
+                if waiting is None:
+                    waiting = dict(nested(leg.handoff(), "logprobs"))
+                prompt, own = waiting.pop(str(choice.get("index", 0)), None), nested(choice, "logprobs")
+                # A prompt's first token has no score, so a leading null shows that they are there already.
+                if prompt and (own.get("token_logprobs") or [0])[0] is not None:
+                    choice["logprobs"] = own | {name: prompt[name] + (own.get(name) or []) for name in prompt}
+            yield output

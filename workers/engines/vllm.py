@@ -1,0 +1,146 @@
+"""vLLM. A split job is sequential: the prefill leg's reply tells the decode leg where the KV cache is."""
+
+from collections.abc import Generator
+from contextlib import closing, suppress
+
+from tasks.engine import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    MESSAGES,
+    RESPONSES,
+    Call,
+    Discovery,
+    EngineError,
+    EngineLoad,
+    Fault,
+    Json,
+    Output,
+)
+from workers.engines import counts, metrics
+from workers.engines.facts import nested, positive, text_labels
+from workers.engines.openai import OpenAIEngine
+
+TRANSFER = "kv_transfer_params"
+TRANSFER_ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
+ASK_FOR_BLOCKS = {
+    "do_remote_decode": True,
+    "do_remote_prefill": False,
+    "remote_engine_id": None,
+    "remote_block_ids": None,
+    "remote_host": None,
+    "remote_port": None,
+}
+
+
+class VllmEngine(OpenAIEngine):
+    kind = "vllm"
+    default_slots = 128
+    health_route = "/health"
+    continues_chat = True
+    _rank_tokens: int | None = None  # the KV cache of one rank
+
+    def discover(self) -> Discovery:
+        cards = self.model_cards()
+        # LoRA adapters have a parent, and follow the base model.
+        models = self.model_names(sorted(cards, key=lambda card: bool(card.get("parent"))))
+        base = next((card for card in cards if not card.get("parent")), {"id": models[0]})
+        path = base.get("root") or base["id"]
+
+        page = self._metrics()
+        ranks = {labels.get("engine") for labels, _ in metrics.samples(page, "vllm:num_requests_running")}
+        cache = next((labels for labels, _ in metrics.samples(page, "vllm:cache_config_info")), {})
+        with suppress(KeyError, ValueError):
+            # It reports the blocks of all ranks together.
+            self._rank_tokens = int(cache["num_gpu_blocks"]) * int(cache["block_size"]) // (len(ranks) or 1)
+
+        config: Json = {}
+        with suppress(Fault):  # only with VLLM_SERVER_DEV_MODE=1, and slow the first time
+            config = nested(self.http.get("/server_info?config_format=json").object(), "vllm_config")
+        limit = positive(nested(config, "scheduler_config").get("max_num_seqs"))
+        endpoints = self.endpoints()
+        split = self.spec.role != "mixed"
+        return Discovery(
+            kind=self.kind,
+            models=models,
+            endpoints=[route for route in endpoints if not split or route in TRANSFER_ROUTES],
+            slots=limit or self.default_slots,
+            labels=text_labels(
+                model_path=path,
+                served_model_name=base["id"],
+                tokenizer_path=nested(config, "model_config").get("tokenizer"),
+                is_generation=endpoints != [EMBEDDINGS],
+                max_context_length=positive(base.get("max_model_len")),
+                max_total_num_tokens=self._rank_tokens,
+                max_running_requests=limit,
+                version=self.http.get("/version").object().get("version"),
+            ),
+            weights=f"{self.kind}:{path}",
+            dp_size=len(ranks) or positive(nested(config, "parallel_config").get("data_parallel_size")),
+            cache_tokens=self._rank_tokens,
+            protocols=["rdma", "tcp"] if split else [],
+        )
+
+    def _metrics(self) -> str:
+        reply = self.http.get("/metrics")
+        return reply.body.decode(errors="replace") if reply.status == 200 else ""
+
+    def load(self, rank: int | None) -> EngineLoad | None:
+        page = self._metrics()
+
+        def gauge(name: str) -> list[float]:
+            found = metrics.samples(page, f"vllm:{name}")
+            return [
+                value for labels, value in found if rank is None or labels.get("engine", "0") == str(rank)
+            ]
+
+        running = gauge("num_requests_running")
+        if not running:
+            return None
+        usage = gauge("kv_cache_usage_perc") or gauge("gpu_cache_usage_perc")
+        return EngineLoad(
+            running=metrics.total(running),
+            waiting=metrics.total(gauge("num_requests_waiting")),
+            tokens=round(sum(usage) * self._rank_tokens) if usage and self._rank_tokens else None,
+            kv_usage=metrics.mean(usage),
+        )
+
+    def flush(self) -> None:
+        reply = self.http.ask("POST", "/reset_prefix_cache")
+        if reply.status == 404:
+            raise EngineError("vLLM empties its cache only when it is started with VLLM_SERVER_DEV_MODE=1.")
+        if self.require(reply, "/reset_prefix_cache").object().get("success") is False:
+            raise EngineError("vLLM kept its cache, because running requests hold blocks.")
+
+    def request_headers(self, call: Call) -> dict[str, str]:
+        headers = super().request_headers(call)
+        if call.rank is not None:
+            headers["x-data-parallel-rank"] = str(call.rank)
+        return headers
+
+    def prefill(self, call: Call) -> Json:
+        body = {key: value for key, value in self.request_body(call).items() if key != "stream_options"}
+        limit = "max_output_tokens" if call.endpoint == RESPONSES else "max_tokens"
+        body |= {"stream": False, limit: 1, TRANSFER: ASK_FOR_BLOCKS}
+        body |= {name: 1 for name in ("max_completion_tokens", "min_tokens") if body.get(name)}
+        reply = self.answer(call.endpoint, body, self.request_headers(call))
+        usage = nested(reply, "usage")
+        # vLLM names no blocks when it has none to hand over, and the decode engine then computes the prompt.
+        handoff = {TRANSFER: reply.get(TRANSFER)}
+        if prompt_tokens := positive(usage.get("prompt_tokens") or usage.get("input_tokens")):
+            handoff["prompt_tokens"] = prompt_tokens
+        return handoff
+
+    def run(self, call: Call) -> Generator[Output, None, None]:
+        body = self.request_body(call)
+        if call.leg and (blocks := call.leg.handoff().get(TRANSFER)):
+            body = body | {TRANSFER: blocks}
+        counted = counts.is_text_stream(call)
+        outputs = self.exchange(
+            call.endpoint, counts.with_running_usage(body) if counted else body, self.request_headers(call)
+        )
+        with closing(counts.count_by_usage(outputs, call.body) if counted else outputs) as outputs:
+            for output in outputs:
+                if call.leg:
+                    output.data.pop(TRANSFER, None)  # it holds the engines' addresses
+                yield output
