@@ -1,8 +1,10 @@
 """Calls as the worker makes them, and reading what comes back."""
 
+import dataclasses
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
-from tasks.engine import CHAT, COMPLETIONS, Call, Resume
+from tasks.engine import CHAT, COMPLETIONS, Call, Leg, Resume
 
 PROMPT = "Tell me a story"
 
@@ -31,3 +33,10 @@ def text_of(outputs):
 def finish_of(outputs):
     reasons = [choice["finish_reason"] for output in outputs for choice in output.data.get("choices", ())]
     return next(filter(None, reasons), None)
+
+
+def run_split(prefill, decode, request, prefill_rank=None, decode_rank=None):
+    with ThreadPoolExecutor(1) as pool:
+        leg = Leg("tcp", secrets.randbits(63), prefill.found.contact, prefill_rank, lambda: handoff.result())
+        handoff = pool.submit(prefill.prefill, dataclasses.replace(request, leg=leg, rank=prefill_rank))
+        return list(decode.run(dataclasses.replace(request, leg=leg, rank=decode_rank))), handoff.result()

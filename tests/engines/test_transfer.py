@@ -1,22 +1,11 @@
 """The two legs of a split job, on the vLLM and SGLang stand-ins."""
 
-import dataclasses
-import secrets
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
-from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Leg
+from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS
 from tasks.errors import SetupError
-from tests.engines.calls import PROMPT, call, text_of
+from tests.engines.calls import PROMPT, call, run_split, text_of
 from tests.sim import answer, tokens
-
-
-def run_split(prefill, decode, request, prefill_rank=None, decode_rank=None):
-    with ThreadPoolExecutor(1) as pool:
-        leg = Leg("tcp", secrets.randbits(63), prefill.found.contact, prefill_rank, lambda: handoff.result())
-        handoff = pool.submit(prefill.prefill, dataclasses.replace(request, leg=leg, rank=prefill_rank))
-        return list(decode.run(dataclasses.replace(request, leg=leg, rank=decode_rank))), handoff.result()
 
 
 @pytest.fixture

@@ -44,7 +44,7 @@ What it saw
     Over HTTP: GET /sim/stats, GET /sim/requests, POST /sim/control (see process.py).
 
 Dialects
-    openai, and stand-ins for vllm, sglang, sglang-old, llamacpp and ollama (dialects.py).
+    openai, and stand-ins for vllm, sglang, sglang-old, sglang-grpc, llamacpp and ollama (dialects.py).
 """
 
 from tests.sim.process import Sim, engine_cmd

@@ -21,7 +21,8 @@ async def serve(options, tethered):
     options.port = server.sockets[0].getsockname()[1]
     if tethered:
         loop.add_reader(sys.stdin, os._exit, 0)
-    print(f"http://{options.host}:{options.port}", flush=True)
+    ports = [f"http://{options.host}:{options.port}", f"grpc://{options.host}:{options.grpc_port}"]
+    print(*ports[: 2 if options.grpc_port else 1], flush=True)
     await server.serve_forever()
 
 

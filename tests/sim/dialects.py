@@ -10,11 +10,19 @@ from tests.sim.server import OpenAI
 from tests.sim.sglang import OldSglang, Sglang
 from tests.sim.vllm import Vllm
 
+
+def scheduler(options):
+    from tests.sim.scheduler import Scheduler  # only this dialect pays for importing gRPC
+
+    return Scheduler(options)
+
+
 DIALECTS = {
     "openai": OpenAI,
     "vllm": Vllm,
     "sglang": Sglang,
     "sglang-old": OldSglang,
+    "sglang-grpc": scheduler,
     "llamacpp": LlamaCpp,
     "ollama": Ollama,
 }

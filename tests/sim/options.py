@@ -9,7 +9,7 @@ class Options:
 
     port: int = 0
     host: str = "127.0.0.1"
-    dialect: str = "openai"  # openai, vllm, sglang, sglang-old, llamacpp or ollama
+    dialect: str = "openai"  # openai, vllm, sglang, sglang-old, sglang-grpc, llamacpp or ollama
     model: str = "sim"  # several are separated by commas
     name: str = ""  # sent as `system_fingerprint`, and matched by a fault's `on`
     api_key: str = ""
@@ -34,3 +34,4 @@ class Options:
     dp_size: int = 1
     role: str = "mixed"  # vllm and sglang: mixed, prefill or decode
     bootstrap_port: int = 0  # sglang prefill; by default a free one
+    grpc_port: int = 0  # sglang-grpc; by default a free one

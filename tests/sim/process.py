@@ -45,6 +45,8 @@ class Sim:
 
     @property
     def url(self):
+        if self.options.grpc_port:
+            return f"grpc://{self.options.host}:{self.options.grpc_port}"
         return f"http://{self.options.host}:{self.port}"
 
     @property
@@ -58,9 +60,9 @@ class Sim:
         self.kill()
         command = [sys.executable, "-m", "tests.sim", "--tethered", *_flags(dataclasses.asdict(self.options))]
         self.process = subprocess.Popen(command, cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-        url = self.process.stdout.readline()
-        assert url, "the simulated engine did not start"
-        self.options.port = int(url.rpartition(b":")[2])
+        ports = [int(url.rpartition(b":")[2]) for url in self.process.stdout.readline().split()]
+        assert ports, "the simulated engine did not start"
+        self.options.port, self.options.grpc_port, *_ = *ports, 0
         return self
 
     def kill(self):

@@ -149,7 +149,10 @@ class Sglang(DataParallel):
 
     async def answer(self, form, connection, streaming):
         await super().answer(form, connection, streaming)
-        # A leg that fails leaves the other waiting, which only the caller can cut short.
+        self.offer(form)
+
+    def offer(self, form):
+        """A leg that fails never gets here, and leaves the other waiting until its caller gives up."""
         if self.options.role == "prefill":
             number = _first(form.body["bootstrap_room"])
             held = {"context": form.job.context, "rank": form.job.record["rank"]}

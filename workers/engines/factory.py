@@ -20,7 +20,17 @@ ADAPTERS: dict[str, type[OpenAIEngine]] = {
 
 def open_engine(spec: EngineSpec) -> Engine:
     """Does no I/O. Raises SetupError for a spec that can never work."""
-    return DetectedEngine(spec)
+    if not spec.url.startswith("grpc://"):
+        return DetectedEngine(spec)
+    if spec.kind not in (None, "sglang"):
+        raise SetupError(f"A grpc:// engine is SGLang's scheduler, so its type cannot be {spec.kind}.")
+    try:
+        from workers.engines.sglang_grpc.engine import GrpcEngine
+    except ImportError as error:
+        raise SetupError(
+            f"A grpc:// engine needs inferq's grpc extra, and {error.name} is missing."
+        ) from None
+    return GrpcEngine(spec)
 
 
 def launch_engine(command: str, spec: EngineSpec) -> Engine:
