@@ -83,6 +83,7 @@ class GenerationService:
             "tokens": (pool.total - pool.free) * self._runner.block_size,
             "kv_usage": 1 - pool.free / pool.total,
             "prompt_tokens_computed": scheduler.prompt_tokens_computed,
+            "steps": scheduler.steps,
             "preemptions": scheduler.preemptions,
             "tickets": len(self._outbox) if self._outbox is not None else 0,
         }

@@ -26,6 +26,7 @@ class Scheduler:
         self.running: list[Sequence] = []  # oldest first
         self.prompt_tokens_computed = 0
         self.preemptions = 0
+        self.steps = 0
 
     def submit(self, sequences: list[Sequence]) -> None:
         self._orders.put(lambda: self.waiting.extend(sequences))
@@ -48,6 +49,7 @@ class Scheduler:
             self._make_room()
             if not (batch := self._choose()):
                 return
+            self.steps += 1
             logits = iter(self._runner.forward(batch))
             for sequence, count in batch:
                 self.prompt_tokens_computed += max(0, min(count, sequence.prompt_length - sequence.computed))

@@ -13,6 +13,7 @@ from workers.builtin import architectures, devices
 from workers.builtin.embeddings import EmbeddingService, read_recipe
 from workers.builtin.generation import GenerationService
 from workers.builtin.hub import HubAway, ModelFiles, Progress
+from workers.builtin.packing import pack_linears
 from workers.builtin.server import Service
 from workers.builtin.settings import BuiltinSettings
 
@@ -49,6 +50,7 @@ def start(
             network = architectures.load_encoder(model, folder, dtype).to(device)
             return EmbeddingService(model, weights, network, tokenizer, recipe, settings, slots)
         network = architectures.load_decoder(model, folder, dtype).to(device)
+        pack_linears(network)
         return GenerationService(model, weights, network, tokenizer, settings, role, slots)
     except SetupError:
         raise

@@ -34,7 +34,7 @@ class BuiltinEngine:
         self.child.serving()[0].health()
 
     def statistics(self) -> Json:
-        """The load, with counts of computed prompt tokens, preemptions and uncollected tickets."""
+        """The load, with counts of steps, computed prompt tokens, preemptions and uncollected tickets."""
         return self._control("GET", "/load")
 
     def load(self, rank: int | None) -> EngineLoad:
