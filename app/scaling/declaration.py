@@ -10,7 +10,6 @@ from tasks.engine import Role
 from tasks.errors import Refusal
 
 MOST_WORKERS = 1000
-LONGEST_ID = 256
 
 Count = Annotated[int, Meta(ge=0, le=MOST_WORKERS)]
 Seconds = Annotated[float, Meta(ge=0.001, le=7 * 86400)]
@@ -45,7 +44,7 @@ class Declaration(msgspec.Struct, frozen=True):
     spec: ModelSpec
     namespace: str  # of its handshake
     from_up: bool = False  # its workers take their engine from the scaler's environment
-    removed: bool = False  # kept only until its workers have gone
+    removed: float | None = None  # when; it is kept only until its workers have gone
 
 
 def parse_spec(data: Any) -> ModelSpec:
@@ -61,6 +60,8 @@ def parse_spec(data: Any) -> ModelSpec:
     planned = {role for role, pool in spec.pools.items() if pool.max}
     if ("prefill" in planned) != ("decode" in planned) and not {"prefill", "decode"} <= spec.pools.keys():
         raise invalid("A prefill pool and a decode pool need each other.")
+    if "mixed" in planned and len(planned) > 1:
+        raise invalid("The planner sizes either a mixed pool, or a prefill and a decode pool.")
     try:
         if spec.engine_cmd is not None and (not shlex.split(spec.engine_cmd) or "\0" in spec.engine_cmd):
             raise ValueError("it is empty or holds a NUL")
@@ -69,13 +70,5 @@ def parse_spec(data: Any) -> ModelSpec:
     return spec
 
 
-def check_name(name: Any, what: str = "A model's id") -> str:
-    if not (
-        isinstance(name, str) and 0 < len(name) <= LONGEST_ID and name.isprintable() and name == name.strip()
-    ):
-        raise invalid(f"{what} takes 1 to {LONGEST_ID} printable characters, with no space at either end.")
-    return name
-
-
 def invalid(message: str) -> Refusal:
-    return Refusal(400, "invalid_request", message)
+    return Refusal(400, "invalid_value", message)

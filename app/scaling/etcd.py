@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import time
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
@@ -16,8 +18,9 @@ _VARIABLE = "PROTOCOL_BUFFERS_PYTHON_IMPLEMENTATION"
 _before = os.environ.get(_VARIABLE)
 os.environ[_VARIABLE] = "python"
 try:
-    import etcd3
-    import grpc
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        import etcd3
+        import grpc
 finally:
     if _before is None:
         del os.environ[_VARIABLE]
@@ -66,7 +69,7 @@ class EtcdBoard:
             return bool(client.transaction(compare=checks, success=puts, failure=[])[0])
 
     def watch(self, revisions: Mapping[str, str], timeout: float) -> None:
-        rpc = etcd3.etcdrpc
+        rpc, deadline = etcd3.etcdrpc, time.monotonic() + timeout
         requests = []
         for namespace, revision in revisions.items():
             key = _prefix(namespace).encode()
@@ -83,8 +86,9 @@ class EtcdBoard:
                         return
                     if answer.canceled:
                         raise BoardDown(f"etcd refused a watch: {answer.cancel_reason}")
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.DEADLINE_EXCEEDED:
+            except grpc.RpcError:
+                # Either side may end the stream at its deadline, and etcd gives that no code of its own.
+                if time.monotonic() < deadline - 0.01:
                     raise
             finally:
                 stream.cancel()

@@ -11,11 +11,11 @@ from typing import Literal, Protocol
 
 from tasks.engine import Role
 from tasks.logs import get_logger
+from tasks.records import ROLES
 
 log = get_logger(__name__)
 
 UNSET = -1
-ROLES: tuple[Role, ...] = ("mixed", "prefill", "decode")
 COUNT_KEYS: dict[Role, str] = {role: f"num_{role}_workers" for role in ROLES}
 DECISION_ID = "decision_id"
 SCALED_ID = "scaled_decision_id"

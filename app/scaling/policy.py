@@ -14,7 +14,6 @@ from app.scaling.load import Load
 from tasks.engine import Role
 
 LATE_SHARE = 0.01  # of requests that may miss the first-token target
-FULL = 0.9  # of a pool's slots, from which it is the reason that jobs wait
 
 
 class Limits(Struct, frozen=True):

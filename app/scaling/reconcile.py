@@ -3,36 +3,17 @@
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-import msgspec
-
+from app.scaling.book import PoolReport
 from app.scaling.change import Change, replicas
 from app.scaling.providers import Inventory, Member, Pool, Provider, ScaleRequest
 from app.scaling.settings import ScalerSettings
+from app.scaling.workers import Worker
 from tasks.logs import get_logger
 
 log = get_logger(__name__)
 
 LONGEST_BACKOFF = 60.0
-
-
-@dataclass(frozen=True)
-class Worker:
-    """A worker's nodes of one pool, as the queue sees them."""
-
-    name: str
-    host: str
-    state: Literal["serving", "draining", "absent"]
-    slots: int = 0
-    running: int = 0
-
-
-class PoolReport(msgspec.Struct):
-    count: int | None = None  # that the provider has been asked for; None if it cannot run this pool
-    serving: int = 0
-    done: bool = False  # it has the count that was wanted, and all of them serve
-    problem: str | None = None
 
 
 @dataclass
@@ -43,6 +24,10 @@ class _Replica:
     @property
     def id(self) -> str:
         return min(member.id for member in self.members)
+
+    @property
+    def address(self) -> str:
+        return min(member.address for member in self.members)
 
     @property
     def crashed(self) -> bool:
@@ -69,10 +54,11 @@ class Reconciler:
     def __init__(
         self,
         provider: Provider,
-        drain: Callable[[str], object],
+        drain: Callable[[str], int],
         settings: ScalerSettings,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
+        """`drain` stops the named worker from taking jobs, and returns how many it then still runs."""
         self._provider = provider
         self._drain = drain
         self._settings = settings
@@ -80,7 +66,7 @@ class Reconciler:
         self._submitted: ScaleRequest | None = None
         self._unsettled_since: float | None = None
         self._absent_since: dict[str, float] = {}  # by replica
-        self._leaving_since: dict[str, float] = {}
+        self._leaving_since: dict[str, float] = {}  # by address, which a drained dyno keeps as it restarts
         self._backoff: dict[
             str, tuple[float, float]
         ] = {}  # by type: the last replacement's time, and the pause
@@ -92,10 +78,10 @@ class Reconciler:
         inventory = self._provider.read(pools)
         now = self._clock()
         settled = self._settled(now, inventory)
-        listed = {member.id for member in inventory.members}
-        for times in (self._absent_since, self._leaving_since):
-            for gone in times.keys() - listed:
-                del times[gone]
+        for gone in self._absent_since.keys() - {member.id for member in inventory.members}:
+            del self._absent_since[gone]
+        for gone in self._leaving_since.keys() - {member.address for member in inventory.members}:
+            del self._leaving_since[gone]
 
         change, reports = Change(inventory), {}
         for pool in pools:
@@ -110,7 +96,8 @@ class Reconciler:
                 self._replace_failed(now, pool, staying, change)
             serving = sum(replica.serving for replica in live)
             details = (member.detail for replica in live if not replica.serving for member in replica.members)
-            problem = problem or next(filter(None, details), None)
+            notes = (worker.note for replica in live if not replica.serving for worker in replica.workers)
+            problem = next(filter(None, [problem, *details, *notes]), None)
             reports[pool.type] = PoolReport(count, serving, settled and count == want <= serving, problem)
 
         if request := change.request():
@@ -152,18 +139,17 @@ class Reconciler:
         surplus = max(0, have - want)
         in_turn = True
         for replica in live[:surplus]:
-            since = self._leaving_since.setdefault(replica.id, now)
-            undrained = [worker for worker in replica.workers if worker.state != "draining"]
-            for worker in undrained:
-                self._drain(worker.name)
-            # One that was told only now may have been given a job since it was read.
-            drained = replica.crashed or not (undrained or replica.running)
+            since = self._leaving_since.setdefault(replica.address, now)
+            running = sum(
+                w.running if w.state == "draining" else self._drain(w.name) for w in replica.workers
+            )
+            drained = replica.crashed or not running
             if in_turn and (drained or now - since >= self._settings.removal_timeout):
                 change.delete(replica.id)
             elif replica.rank:
                 in_turn = False  # the platform would take this one before the next
         for replica in live[surplus:]:
-            self._leaving_since.pop(replica.id, None)
+            self._leaving_since.pop(replica.address, None)
         return live[surplus:]
 
     def _replace_failed(self, now: float, pool: Pool, staying: list[_Replica], change: Change) -> None:
@@ -183,9 +169,7 @@ class Reconciler:
         self._backoff[pool.type] = (now, min(LONGEST_BACKOFF, max(1.0, 2 * pause if recent else 0)))
         for replica in failed:
             causes = [member.detail for member in replica.members if member.detail]
-            log.warning(
-                "scaler.replacing", member=replica.members[0].address, why=causes or "it does not serve"
-            )
+            log.warning("scaler.replacing", member=replica.address, why=causes or "it does not serve")
             change.delete(replica.id, replace=True)
 
 

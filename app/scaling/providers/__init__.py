@@ -90,7 +90,7 @@ def targets(pools: Sequence[Pool], defaults: Mapping[Role, str]) -> tuple[dict[s
     """The platform's name for each pool, and the problem of each that has none to itself; both by type."""
     owners: dict[str, Pool] = {}
     problems = {}
-    for pool in sorted(pools, key=lambda pool: pool.declaration.removed):
+    for pool in sorted(pools, key=lambda pool: bool(pool.declaration.removed)):
         name = pool.spec.target or defaults[pool.role]
         if (owner := owners.setdefault(name, pool)) is not pool:
             problems[pool.type] = f"{name} already serves {owner.declaration.model}; declare another --target"

@@ -43,7 +43,7 @@ class _Child:
 
 
 class LocalProvider:
-    interval = 0.25
+    interval = 0.5
 
     def __init__(self, settings: ScalerSettings, command: Sequence[str] = ()) -> None:
         self._command = list(command) or inferq_command("worker")

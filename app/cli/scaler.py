@@ -1,0 +1,38 @@
+import os
+import signal
+import threading
+
+import click
+
+from app.cli.options import with_settings
+from app.scaling.providers import load_provider
+from app.scaling.scaler import Scaler
+from app.scaling.settings import ScalerSettings
+from tasks.logs import configure_logs, get_logger
+from tasks.settings import LogSettings, RedisSettings, to_env
+from tasks.store import Store
+
+log = get_logger(__name__)
+
+
+@click.command("scaler")
+@with_settings(scaler=ScalerSettings, redis=RedisSettings, logs=LogSettings)
+def command(scaler: ScalerSettings, redis: RedisSettings, logs: LogSettings) -> None:
+    """Carry out the planner's decisions on a provider. Local workers take their settings from this
+    process's environment, and stop with it."""
+    configure_logs(logs)
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From a thread, because the interrupted code may hold the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    name = scaler.provider or ("heroku" if scaler.heroku_app and scaler.heroku_api_key else None)
+    if name is None:
+        # A Procfile runner would stop every other process if this one exited.
+        log.warning("scaler.idle", why="no provider: set --provider or INFERQ_PROVIDER")
+        stop.wait()
+        return
+    os.environ.update(to_env(redis, logs))  # so that local workers find the Redis that a flag named
+    provider = load_provider(name, scaler)
+    store = Store(redis)
+    store.check()
+    Scaler(store, name, provider, scaler).serve(stop)

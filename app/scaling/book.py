@@ -1,0 +1,136 @@
+"""What scaling keeps in Redis, after the prefix `{namespace}:scaling:`. Times are Redis's, in seconds.
+
+namespaces       hash    a handshake namespace -> its model
+removed          hash    model -> its Declaration, until its workers have gone
+unnamed          string  the Declaration of an `inferq up` whose engine has yet to name its model
+pins:MODEL       hash    role -> the count set by hand
+plans            hash    model -> its Plan
+decisions        list    the last 1,000 Entries, newest first
+nudge            string  asks the planner not to wait for its interval; expires
+planner, scaler  string  the PlannerReport and the ScalerReport; expire
+handshake:NAME   hash    without etcd, a namespace's handshake keys
+changes          stream  wakes those who watch them; expires
+
+The leading scaler also holds the core's lease named `scaler`.
+"""
+
+from typing import Literal, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from app.scaling.handshake import UNSET, Board
+from app.scaling.load import Gauge, Load
+from app.scaling.policy import Advice, Memory, Supply
+from app.scaling.redis_board import RedisBoard
+from app.scaling.settings import EtcdSettings
+from tasks.engine import Role
+from tasks.store import Store, ms
+
+T = TypeVar("T")
+
+KEPT_DECISIONS = 1000
+
+
+class Plan(Struct):
+    """The planner's last pass over a model."""
+
+    at: float = 0.0
+    gauge: Gauge = Gauge()
+    memories: dict[Role, Memory] = {}
+    advice: dict[Role, Advice] = {}
+    counts: dict[Role, int] = {}  # as published
+    decision_id: int = UNSET
+    decided_at: float = 0.0
+    acknowledged: bool = True
+
+
+class Entry(Struct):
+    """A decision with its inputs."""
+
+    at: float
+    model: str
+    id: int | None  # None if it was only advice
+    source: Literal["planner", "hand", "advice"]
+    before: dict[Role, int]
+    counts: dict[Role, int]
+    reason: str
+    load: Load | None = None
+    supply: dict[Role, Supply] = {}
+
+
+class PlannerReport(Struct):
+    board: Literal["etcd", "redis"]
+    advice_only: bool
+    gpu_budget: int | None = None
+    problem: str | None = None
+
+
+class PoolReport(Struct):
+    count: int | None = None  # that the provider has been asked for; None if it cannot run this pool
+    serving: int = 0
+    done: bool = False  # it has the count that was wanted, and all of them serve
+    problem: str | None = None
+
+
+class ScalerReport(Struct):
+    provider: str
+    board: Literal["etcd", "redis"]
+    pools: dict[str, PoolReport] = {}  # by type
+    addresses: list[str] = []  # of the provider's members
+    gpus: int | None = None
+    problem: str | None = None
+
+
+def key(store: Store, *parts: str) -> str:
+    return store.key("scaling", *parts)
+
+
+def board_kind(settings: EtcdSettings) -> Literal["etcd", "redis"]:
+    return "etcd" if settings.etcd_url else "redis"
+
+
+def open_board(store: Store, settings: EtcdSettings) -> Board:
+    if not settings.etcd_url:
+        return RedisBoard(store.redis, key(store, ""))
+    from app.scaling.etcd import EtcdBoard
+
+    return EtcdBoard(settings)
+
+
+def get(store: Store, name: str, kind: type[T]) -> T | None:
+    text = store.redis.get(key(store, name))
+    return msgspec.json.decode(text, type=kind) if text else None
+
+
+def put(store: Store, name: str, value: Struct, seconds: float | None = None) -> None:
+    store.redis.set(key(store, name), msgspec.json.encode(value), px=seconds and ms(seconds))
+
+
+def get_all(store: Store, name: str, kind: type[T]) -> dict[str, T]:
+    stored = store.redis.hgetall(key(store, name))
+    return {field.decode(): msgspec.json.decode(text, type=kind) for field, text in stored.items()}
+
+
+def pins(store: Store, model: str) -> dict[Role, int]:
+    return {
+        role.decode(): int(count) for role, count in store.redis.hgetall(key(store, "pins", model)).items()
+    }
+
+
+def nudge(store: Store) -> None:
+    store.redis.set(key(store, "nudge"), 1, ex=60)
+
+
+def record(store: Store, entry: Entry) -> None:
+    decisions = key(store, "decisions")
+    store.execute(
+        ("LPUSH", decisions, msgspec.json.encode(entry)), ("LTRIM", decisions, 0, KEPT_DECISIONS - 1)
+    )
+
+
+def decisions(store: Store, model: str | None = None, limit: int = 50) -> list[Entry]:
+    """Newest first."""
+    stored = store.redis.lrange(key(store, "decisions"), 0, limit - 1 if model is None else -1)
+    entries = (msgspec.json.decode(text, type=Entry) for text in stored)
+    return [entry for entry in entries if model in (None, entry.model)][:limit]

@@ -1,0 +1,190 @@
+"""Declaring and removing models, and setting their counts by hand."""
+
+import hashlib
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from app.scaling import book
+from app.scaling.declaration import MOST_WORKERS, Declaration, ModelSpec, PoolSpec, invalid, parse_spec
+from app.scaling.handshake import Board
+from app.scaling.settings import EtcdSettings
+from tasks import models
+from tasks.engine import Role
+from tasks.errors import Refusal
+from tasks.jobs import unknown_model
+from tasks.records import ROLES
+from tasks.store import Store
+
+MOST_MODELS = 500
+# Beyond the start deadline: time to decide, and for the provider to hear of it.
+START_MARGIN = 30.0
+UNNAMED = ""
+
+
+def declared(store: Store) -> dict[str, Declaration]:
+    stored = sorted(models.declarations(store).items())
+    return {model: msgspec.json.decode(text, type=Declaration) for model, text in stored}
+
+
+def scaled(store: Store) -> dict[str, Declaration]:
+    """The declared models, and the removed ones that may still have workers."""
+    live = declared(store)  # first, because a removal is noted before its declaration goes
+    return book.get_all(store, "removed", Declaration) | live
+
+
+def declare(store: Store, model: str, spec: ModelSpec, *, from_up: bool = False) -> Declaration:
+    """Declare a model, or replace its declaration. A pool that the new one leaves out is scaled to zero."""
+    models.check_name(model)
+    known = scaled(store)
+    if model not in known and len(known) >= MOST_MODELS:
+        raise invalid(f"At most {MOST_MODELS} models can be declared.")
+    if old := known.get(model):
+        dropped = {role: replace(pool, min=0, max=0) for role, pool in old.spec.pools.items()}
+        spec = replace(spec, pools=dropped | spec.pools)
+    declaration = Declaration(model, spec, _claim_namespace(store, model), from_up)
+    _save(store, declaration)
+    for role, count in book.pins(store, model).items():
+        if role not in spec.pools or count > _most(spec.pools[role]):
+            store.redis.hdel(book.key(store, "pins", model), role)
+    return declaration
+
+
+def remove(store: Store, model: str) -> str:
+    """Withdraw a model and stop the workers that the scaler started. Returns a sentence on what is left."""
+    if declaration := declared(store).get(model):
+        removed = msgspec.json.encode(replace(declaration, removed=store.now() / 1000))
+        store.redis.hset(book.key(store, "removed"), model, removed)
+    verdict = models.remove_model(store, model)
+    if verdict == "unknown":
+        raise unknown_model(store, model)
+    store.redis.delete(book.key(store, "pins", model))
+    book.nudge(store)
+    return {
+        "removed": f"Removed {model}.",
+        "nodes": f"{model} is not declared now, but stays listed while it has workers.",
+        "jobs": f"{model} is not declared now, but stays listed because it has unfinished jobs.",
+        "alias": f"{model} is not declared now, but stays listed because an alias leads to it.",
+    }[verdict]
+
+
+def forget(store: Store, board: Board, declaration: Declaration) -> None:
+    """Delete all that scaling holds of a model."""
+    board.clear(declaration.namespace)
+    store.execute(
+        ("DEL", book.key(store, "pins", declaration.model)),
+        ("HDEL", book.key(store, "plans"), declaration.model),
+        ("HDEL", book.key(store, "namespaces"), declaration.namespace),
+        ("HDEL", book.key(store, "removed"), declaration.model),
+    )
+    models.remove_model(store, declaration.model)
+
+
+def only_model(store: Store) -> str:
+    """The model to use when the operator named none."""
+    names = list(declared(store)) or [model.id for model in models.list_models(store)]
+    if len(names) != 1:
+        hint = f"Choose a model: {', '.join(names[:50])}."
+        raise invalid(hint if names else "No model is known yet: declare one with `inferq models add`.")
+    return names[0]
+
+
+def pin(store: Store, model: str, counts: Mapping[Role, int]) -> Declaration:
+    """Set counts by hand. The planner publishes them like its own, and keeps them until `unpin`."""
+    if not counts:
+        raise invalid("Give a count for at least one pool.")
+    declaration = declared(store).get(model)
+    if declaration is None and models.get_model(store, model) is None:
+        raise unknown_model(store, model)
+    pools = dict(declaration.spec.pools) if declaration else {}
+    for role, count in counts.items():
+        if role not in ROLES:
+            raise invalid(f"A pool's role is one of {', '.join(ROLES)}.")
+        if role not in pools or (pools[role].max == 0 and count):
+            pools[role] = replace(pools.get(role, PoolSpec()), max=None)
+        if type(count) is not int or not 0 <= count <= _most(pools[role]):
+            raise invalid(
+                f"The {role} count must be a whole number from 0 to the pool's maximum, {_most(pools[role])}."
+            )
+    if declaration is None:
+        declaration = declare(store, model, ModelSpec(pools=pools))
+    elif pools != declaration.spec.pools:
+        _save(store, declaration := replace(declaration, spec=replace(declaration.spec, pools=pools)))
+    store.redis.hset(book.key(store, "pins", model), mapping=dict(counts))
+    book.nudge(store)
+    return declaration
+
+
+def unpin(store: Store, model: str) -> None:
+    """Give a model's counts back to the planner."""
+    if model not in declared(store):
+        raise Refusal(404, "model_not_found", f"The model {model!r} is not declared.", param="model")
+    store.redis.delete(book.key(store, "pins", model))
+    book.nudge(store)
+
+
+def declare_local(
+    store: Store, model: str | None, limits: Mapping[Role, tuple[int, int]], gpus: int = 1
+) -> None:
+    """For `inferq up`: each role's minimum and maximum. Without an id, the scaler asks a first worker for it."""
+    pools: Any = {role: {"min": least, "max": most, "gpus": gpus} for role, (least, most) in limits.items()}
+    spec = parse_spec({"pools": pools})
+    forget_local(store)
+    if model is None:
+        book.put(store, "unnamed", Declaration(UNNAMED, spec, _claim_namespace(store, UNNAMED), from_up=True))
+    else:
+        declare(store, model, spec, from_up=True)
+
+
+def name_local(store: Store, unnamed: Declaration, model: str) -> None:
+    """Its namespace stays, and with it the worker that told the name."""
+    if old := scaled(store).get(model):
+        forget(store, book.open_board(store, EtcdSettings()), old)
+    store.redis.hset(book.key(store, "namespaces"), unnamed.namespace, model)
+    _save(store, replace(unnamed, model=model))
+    store.redis.delete(book.key(store, "unnamed"))
+
+
+def local_model(store: Store) -> str | None:
+    return next((each.model for each in declared(store).values() if each.from_up), None)
+
+
+def forget_local(store: Store) -> None:
+    """Drop what an earlier `inferq up` declared. Its workers ended with it."""
+    for declaration in (*scaled(store).values(), book.get(store, "unnamed", Declaration)):
+        if declaration and declaration.from_up:
+            forget(store, book.open_board(store, EtcdSettings()), declaration)
+    store.redis.delete(book.key(store, "unnamed"))
+
+
+def _most(pool: PoolSpec) -> int:
+    return MOST_WORKERS if pool.max is None else pool.max
+
+
+def _save(store: Store, declaration: Declaration) -> None:
+    spec, text = declaration.spec, msgspec.json.encode(declaration).decode()
+    wakes = any(pool.max for pool in spec.pools.values())
+    start = spec.start_deadline + START_MARGIN if wakes else None
+    models.declare_model(
+        store, declaration.model, text, wait=spec.wait_timeout, timeout=spec.lifetime, start=start
+    )
+    store.redis.hdel(book.key(store, "removed"), declaration.model)
+    book.nudge(store)
+
+
+def _claim_namespace(store: Store, model: str) -> str:
+    """The first model has the cluster's own namespace, and each further one has another."""
+    claims, base = book.key(store, "namespaces"), store.settings.namespace
+    for namespace, owner in store.redis.hgetall(claims).items():
+        if owner.decode() == model:
+            return str(namespace.decode())
+    slug = re.sub(r"[^a-z0-9]+", "-", model.lower()).strip("-")[-40:]
+    further = f"{base}-{slug}-{hashlib.sha256(model.encode()).hexdigest()[:8]}"
+    store.redis.hsetnx(claims, base, model)
+    if store.redis.hget(claims, base) == model.encode():
+        return base
+    store.redis.hset(claims, further, model)
+    return further

@@ -1,0 +1,290 @@
+"""The planner's pass: read the queue, ask the policy, share the GPUs, and publish what has changed."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import msgspec
+from msgspec.structs import replace
+
+from app.scaling import book, models
+from app.scaling.book import Entry, Plan, PlannerReport, PoolReport, ScalerReport
+from app.scaling.budget import Claim, share
+from app.scaling.declaration import Declaration
+from app.scaling.handshake import UNSET, BoardDown, Coordinator
+from app.scaling.load import Counters, Reading, observe
+from app.scaling.policy import Advice, Limits, Memory, Supply, plan
+from app.scaling.providers import Pool
+from app.scaling.settings import PlannerSettings
+from app.scaling.workers import Worker, in_pool
+from tasks.engine import Role
+from tasks.fleet import list_nodes
+from tasks.logs import get_logger
+from tasks.records import Node
+from tasks.stats import ModelStats, model_stats
+from tasks.store import Store
+
+log = get_logger(__name__)
+
+BY_HAND = "set by hand"
+FULL = 0.9  # of a pool's slots, from which jobs wait for it
+LONGEST_REMOVAL = 600.0  # seconds after which a removed model is forgotten, acknowledged or not
+
+
+@dataclass
+class _Model:
+    """One model's part of a pass."""
+
+    declaration: Declaration
+    coordinator: Coordinator
+    plan: Plan
+    pins: dict[Role, int]
+    workers: dict[Role, list[Worker]]
+    supply: dict[Role, Supply] = field(default_factory=dict)
+    advice: dict[Role, Advice] = field(default_factory=dict)
+
+    @property
+    def live(self) -> bool:
+        return bool(self.plan.gauge.load.backlog or any(each.running for each in self.supply.values()))
+
+
+class Planner:
+    def __init__(self, store: Store, settings: PlannerSettings) -> None:
+        self._store = store
+        self._settings = settings
+        self._board = book.open_board(store, settings)
+        self._coordinators: dict[str, Coordinator] = {}
+        self._sleeping: list[str] = []
+        self._due = 0.0
+        self._problem: str | None = None
+
+    def tick(self) -> None:
+        """Cheap enough to call often. It plans when that is due, when nudged, or when a job needs a sleeping model."""
+        store = self._store
+        lines = (("EXISTS", store.key("line", model)) for model in self._sleeping)
+        if any(store.execute(("GETDEL", book.key(store, "nudge")), *lines)) or time.monotonic() >= self._due:
+            self.run(store.now() / 1000)
+
+    def run(self, now: float) -> None:
+        store, settings = self._store, self._settings
+        self._due, self._sleeping = time.monotonic() + settings.plan_interval, []
+        scaler = book.get(store, "scaler", ScalerReport)
+        budget = scaler.gpus if scaler and settings.gpu_budget is None else settings.gpu_budget
+        problem = None
+        try:
+            if declarations := list(models.scaled(store).values()):
+                self._plan(now, declarations, scaler, budget)
+        except BoardDown as error:
+            problem = str(error)
+        if bool(problem) != bool(self._problem):
+            log.warning("planner.paused", why=problem) if problem else log.info("planner.resumed")
+        self._problem = problem
+        report = PlannerReport(book.board_kind(settings), settings.advice_only, budget, problem)
+        book.put(store, "planner", report, 2 * settings.plan_interval + 10)
+
+    def close(self) -> None:
+        self._board.close()
+
+    def _plan(
+        self, now: float, declarations: list[Declaration], scaler: ScalerReport | None, budget: int | None
+    ) -> None:
+        store = self._store
+        plans, nodes = book.get_all(store, "plans", Plan), list_nodes(store)
+        stats = {each.model.id: each for each in model_stats(store)}
+        everyone = [self._load(each, plans.get(each.model, Plan()), nodes) for each in declarations]
+        self._coordinators = {each.declaration.namespace: each.coordinator for each in everyone}
+        for model in everyone:
+            self._advise(now, model, stats.get(model.declaration.model), scaler)
+        if budget is not None:
+            _fit(everyone, budget)
+        # Those that give up GPUs come first.
+        for model in sorted(
+            everyone, key=lambda m: sum(a.count - m.supply[r].desired for r, a in m.advice.items())
+        ):
+            self._publish(now, model)
+
+    def _load(self, declaration: Declaration, last: Plan, nodes: Sequence[Node]) -> _Model:
+        if coordinator := self._coordinators.get(declaration.namespace):
+            coordinator.load()
+        else:
+            coordinator = Coordinator(
+                self._board, declaration.namespace, max_wait=self._settings.decision_wait
+            )
+        workers = {role: in_pool(nodes, declaration.model, role) for role in declaration.spec.pools}
+        return _Model(declaration, coordinator, last, book.pins(self._store, declaration.model), workers)
+
+    def _advise(
+        self, now: float, model: _Model, stats: ModelStats | None, scaler: ScalerReport | None
+    ) -> None:
+        settings, declaration, state = self._settings, model.declaration, model.plan
+        if now - state.at > 3 * settings.plan_interval + 30:
+            # Nobody planned in between, so that time is not held against starting workers.
+            state.memories = {role: replace(memory, asked=()) for role, memory in state.memories.items()}
+        running = sum(worker.running for workers in model.workers.values() for worker in workers)
+        state.gauge = observe(now, _reading(stats, running), state.gauge, settings.plan_window)
+
+        for role, pool in declaration.spec.pools.items():
+            report = scaler.pools.get(Pool(declaration, role).type) if scaler else None
+            supply = model.supply[role] = self._supply(model, role, scaler, report)
+            advice, memory = plan(
+                now,
+                self._limits(declaration, role),
+                supply,
+                state.gauge.load,
+                state.memories.get(role, Memory()),
+            )
+            if report and report.problem and memory.retry_at > now:
+                advice = replace(advice, reason=f"{advice.reason} ({report.problem})")
+            if role in model.pins or pool.max is None:
+                memory = replace(memory, asked=(), retry_at=0.0)
+            state.memories[role] = memory
+            if declaration.removed:
+                if model.coordinator.state.counts[role] != UNSET:
+                    model.advice[role] = Advice(0, 0, "the model was removed")
+            elif role in model.pins:
+                model.advice[role] = Advice(model.pins[role], model.pins[role], BY_HAND)
+            elif pool.max is not None:
+                model.advice[role] = advice
+
+    def _supply(
+        self, model: _Model, role: Role, scaler: ScalerReport | None, report: PoolReport | None
+    ) -> Supply:
+        serving = [worker for worker in model.workers[role] if worker.state == "serving"]
+        own = serving
+        if scaler and report and report.count is not None:
+            addresses = set(scaler.addresses)
+            own = [worker for worker in serving if worker.name in addresses or worker.host in addresses]
+        desired = model.coordinator.state.counts[role]
+        if desired == UNSET or (self._settings.advice_only and role not in model.pins):
+            desired = max(len(own), (report and report.count) or 0)
+        slots = sum(worker.slots for worker in own)
+        fullness = {
+            each: _fullness(model.workers[each])
+            for each, pool in model.declaration.spec.pools.items()
+            if pool.max != 0
+        }
+        return Supply(
+            desired=desired,
+            ready=len(own),
+            slots=slots,
+            running=sum(worker.running for worker in model.workers[role]),
+            outside_slots=sum(worker.slots for worker in serving) - slots,
+            blamed=role == "mixed" or fullness.get(role, 0) >= min(FULL, max(fullness.values(), default=0)),
+        )
+
+    def _limits(self, declaration: Declaration, role: Role) -> Limits:
+        spec, settings = declaration.spec, self._settings
+        return Limits(
+            role=role,
+            min=spec.pools[role].min,
+            max=spec.pools[role].max or 0,
+            headroom=settings.headroom,
+            first_token_target=spec.first_token_target,
+            between_token_target=spec.between_token_target,
+            start_deadline=spec.start_deadline,
+            start_retry=settings.start_retry,
+            scale_down_delay=settings.scale_down_delay,
+            idle_timeout=settings.idle_timeout,
+        )
+
+    def _publish(self, now: float, model: _Model) -> None:
+        store, declaration, state = self._store, model.declaration, model.plan
+        before = model.coordinator.state.counts
+        binding = {
+            role: advice.count
+            for role, advice in model.advice.items()
+            if not self._settings.advice_only or role in model.pins or declaration.removed
+        }
+        changed = [role for role, count in binding.items() if count != before[role]]
+        if changed and model.coordinator.update(binding) == "published":
+            self._record(now, model, changed, model.coordinator.state.id)
+        news = [
+            role
+            for role, advice in model.advice.items()
+            if role not in binding
+            and advice.count != model.supply[role].desired
+            and (role not in state.advice or advice.count != state.advice[role].count)
+        ]
+        if news:
+            self._record(now, model, news, None)
+
+        decision = model.coordinator.state
+        if decision.id != state.decision_id:
+            state.decision_id, state.decided_at = decision.id, now
+        state.at, state.advice, state.acknowledged = now, model.advice, decision.acknowledged
+        state.counts = {role: count for role, count in decision.counts.items() if count != UNSET}
+        store.redis.hset(book.key(store, "plans"), declaration.model, msgspec.json.encode(state))
+
+        if declaration.removed:
+            draining = any(worker.state == "draining" for each in model.workers.values() for worker in each)
+            gone = decision.acknowledged and not changed and not draining
+            if (
+                gone or now - declaration.removed > LONGEST_REMOVAL
+            ) and declaration.model not in models.declared(store):
+                models.forget(store, self._board, declaration)
+        elif not state.gauge.load.backlog and not all(advice.count for advice in model.advice.values()):
+            if any(pool.max and not state.counts.get(role) for role, pool in declaration.spec.pools.items()):
+                self._sleeping.append(declaration.model)
+
+    def _record(self, now: float, model: _Model, roles: list[Role], decision_id: int | None) -> None:
+        reasons = [
+            model.advice[role].reason if role == "mixed" else f"{role}: {model.advice[role].reason}"
+            for role in roles
+        ]
+        entry = Entry(
+            at=now,
+            model=model.declaration.model,
+            id=decision_id,
+            source="advice"
+            if decision_id is None
+            else "hand"
+            if model.pins.keys() >= set(roles)
+            else "planner",
+            before={role: model.supply[role].desired for role in roles},
+            counts={role: model.advice[role].count for role in roles},
+            reason=" ".join("; ".join(reasons).split()),
+            load=model.plan.gauge.load,
+            supply=model.supply,
+        )
+        book.record(self._store, entry)
+        log.info(
+            "planner.decided", model=entry.model, id=decision_id, counts=entry.counts, reason=entry.reason
+        )
+
+
+def _reading(stats: ModelStats | None, running: int) -> Reading:
+    if stats is None:
+        return Reading(None, running=running)
+    totals = stats.totals
+    seconds = (totals.prefill_ms / 1000, totals.decode_ms / 1000)
+    counters = Counters(
+        totals.arrivals, totals.timed, totals.prompt_tokens, totals.completion_tokens, *seconds
+    )
+    return Reading(counters, stats.waiting, stats.oldest_wait, running)
+
+
+def _fullness(workers: Sequence[Worker]) -> float:
+    slots = sum(worker.slots for worker in workers)
+    return sum(worker.running for worker in workers) / slots if slots else math.inf
+
+
+def _fit(everyone: Sequence[_Model], budget: int) -> None:
+    """Lower the advice to the budget. Pools that the planner leaves alone still use their GPUs."""
+    pools, claims = [], []
+    for model in everyone:
+        for role, pool in model.declaration.spec.pools.items():
+            held = model.supply[role].desired
+            if (advice := model.advice.get(role)) is None:
+                budget -= pool.gpus * held
+                continue
+            floor = model.pins.get(role, pool.min)
+            pools.append((model, role))
+            claims.append(
+                Claim(model.declaration.model, pool.gpus, floor, advice.need, advice.count, held, model.live)
+            )
+    for (model, role), count in zip(pools, share(claims, max(0, budget)), strict=True):
+        if count < (advice := model.advice[role]).count:
+            model.advice[role] = Advice(
+                count, advice.need, f"{advice.reason}; the GPU budget leaves {count} of {advice.count}"
+            )

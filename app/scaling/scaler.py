@@ -1,0 +1,157 @@
+"""The scaler: follows each model's decisions, has a provider carry them out, and acknowledges them."""
+
+import socket
+import threading
+import time
+
+import redis
+
+from app.scaling import book, models
+from app.scaling.book import PoolReport, ScalerReport
+from app.scaling.declaration import MOST_WORKERS, Declaration
+from app.scaling.handshake import BoardDown, Client, Decision, wait_for_any
+from app.scaling.providers import Inventory, Pool, Provider, ProviderError
+from app.scaling.reconcile import Reconciler
+from app.scaling.settings import ScalerSettings
+from app.scaling.workers import seen_by_pool
+from tasks.errors import SetupError
+from tasks.fleet import drain_worker, get_nodes, list_nodes
+from tasks.lease import Lease
+from tasks.logs import get_logger
+from tasks.records import Node
+from tasks.store import Store
+
+log = get_logger(__name__)
+
+
+class Scaler:
+    def __init__(self, store: Store, name: str, provider: Provider, settings: ScalerSettings) -> None:
+        self._store = store
+        self._provider = provider
+        self._interval = settings.scaler_interval or getattr(provider, "interval", 2.0)
+        self._term = 2 * self._interval + 8
+        self._lease = Lease(store, "scaler", self._term, socket.gethostname())
+        self._board = book.open_board(store, settings)
+        self._reconciler = Reconciler(provider, self._drain, settings)
+        self._clients: dict[str, Client] = {}
+        self._report = ScalerReport(name, book.board_kind(settings))
+
+    def serve(self, stop: threading.Event) -> None:
+        """Run passes until `stop` is set. Of several scalers one leads, and the others stand by."""
+        leading, failing = None, False
+        try:
+            while not stop.is_set():
+                try:
+                    if leading != (leading := self._lease.renew()):
+                        log.info(
+                            "scaler.leading" if leading else "scaler.standing_by",
+                            provider=self._report.provider,
+                        )
+                    self.run() if leading else self._let_go()
+                    failing = False
+                except redis.RedisError as error:
+                    if not failing:
+                        log.warning("scaler.redis_failed", error=str(error))
+                    failing = True
+                    self._clients = {}
+                self._pause(stop)
+        finally:
+            self.close()
+
+    def run(self) -> None:
+        """One pass. While the board is down, every pool keeps its count."""
+        store, report = self._store, self._report
+        unnamed = book.get(store, "unnamed", Declaration)
+        declarations = [unnamed] if unnamed else []
+        declarations += [each for each in models.scaled(store).values() if not (unnamed and each.from_up)]
+        pools = [Pool(each, role) for each in declarations for role in each.spec.pools]
+        problem = None
+        try:
+            decisions = self._read_decisions([each for each in declarations if each is not unnamed])
+        except BoardDown as error:
+            decisions, problem = {}, str(error)
+        wanted = {pool.type: 1 for pool in pools if pool.declaration is unnamed}
+        for pool in pools:
+            decision = decisions.get(pool.declaration.namespace, Decision())
+            if 0 <= decision.counts[pool.role] <= MOST_WORKERS:
+                wanted[pool.type] = decision.counts[pool.role]
+
+        nodes = list_nodes(store) if pools else []
+        workers = {pool.type: seen_by_pool(nodes, pool.declaration.model, pool.role) for pool in pools}
+        try:
+            inventory, report.pools = self._reconciler.run(pools, wanted, workers)
+            report.addresses, report.gpus = [member.address for member in inventory.members], inventory.gpus
+            if unnamed:
+                self._learn_name(unnamed, inventory, nodes)
+            for declaration in declarations:
+                if declaration.namespace in decisions:
+                    decision = decisions[declaration.namespace]
+                    problem = self._acknowledge(declaration, decision, report.pools) or problem
+        except (ProviderError, BoardDown) as error:
+            problem = str(error)
+        if problem != report.problem:
+            log.warning("scaler.problem", problem=problem) if problem else log.info("scaler.recovered")
+        report.problem = problem
+        book.put(store, "scaler", report, self._term)
+
+    def close(self) -> None:
+        self._let_go()
+        self._board.close()
+        try:
+            if self._lease.held:
+                self._store.redis.delete(book.key(self._store, "scaler"))
+            self._lease.release()
+        except redis.RedisError:
+            pass  # both expire
+
+    def _read_decisions(self, declarations: list[Declaration]) -> dict[str, Decision]:
+        names = [each.namespace for each in declarations]
+        self._clients = {name: self._clients.get(name) or Client(self._board, name) for name in names}
+        return {name: client.get() for name, client in self._clients.items()}
+
+    def _acknowledge(
+        self, declaration: Declaration, decision: Decision, reports: dict[str, PoolReport]
+    ) -> str | None:
+        """Acknowledge the decision if it has been carried out. Returns why it never can be, if so."""
+        if decision.acknowledged:
+            return None
+        counts = {role: count for role, count in decision.counts.items() if count >= 0}
+        for role, count in counts.items():
+            if count > (MOST_WORKERS if role in declaration.spec.pools else 0):
+                return f"{declaration.model} is not declared to have {count} {role} workers"
+        if all(
+            reports[Pool(declaration, role).type].done for role in counts if role in declaration.spec.pools
+        ):
+            self._clients[declaration.namespace].complete(decision)
+            book.nudge(self._store)
+            log.info("scaler.acknowledged", model=declaration.model, id=decision.id, counts=counts)
+        return None
+
+    def _learn_name(self, unnamed: Declaration, inventory: Inventory, nodes: list[Node]) -> None:
+        scouts = [member for member in inventory.members if member.type.startswith(f"{unnamed.namespace}/")]
+        if hopeless := [member for member in scouts if member.hopeless]:
+            raise SetupError(f"The first worker cannot start: {hopeless[0].detail}.")
+        names = {member.address for member in scouts}
+        if ready := [
+            node for node in nodes if node.spec.worker in names and node.state == "ready" and node.spec.models
+        ]:
+            models.name_local(self._store, unnamed, ready[0].spec.models[0])
+
+    def _drain(self, worker: str) -> int:
+        # Read again: it may have been given a job since this pass began.
+        drained = [node.id for node in drain_worker(self._store, worker)]
+        log.info("scaler.draining", worker=worker)
+        return sum(node.running for node in get_nodes(self._store, drained))
+
+    def _let_go(self) -> None:
+        self._clients = {}
+        getattr(self._provider, "close", lambda: None)()
+
+    def _pause(self, stop: threading.Event) -> None:
+        """Until the next pass is due, or a decision comes."""
+        deadline = time.monotonic() + self._interval
+        while not stop.is_set() and (left := deadline - time.monotonic()) > 0:
+            if not self._clients or self._report.problem:
+                stop.wait(left)
+            elif wait_for_any(list(self._clients.values()), min(left, 1.0)):
+                return

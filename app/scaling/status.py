@@ -1,0 +1,117 @@
+"""Models and scaling as people see them. It reads Redis only, never etcd."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from app.scaling import book, models
+from app.scaling.book import Plan, PlannerReport, ScalerReport
+from app.scaling.declaration import Declaration
+from app.scaling.handshake import UNSET
+from app.scaling.providers import Pool
+from app.scaling.workers import in_pool
+from tasks.engine import Role
+from tasks.fleet import list_nodes
+from tasks.models import list_models
+from tasks.records import ROLES, Node
+from tasks.store import Store
+
+
+class PoolStatus(Struct):
+    role: Role
+    min: int
+    max: int | None  # None: only set by hand
+    gpus: int
+    desired: int | None  # as last published
+    actual: int  # workers that serve
+    draining: int
+    pinned: int | None  # the count set by hand
+    advised: int | None  # differs from `desired` in advice-only mode, or while a decision is held up
+    reason: str | None
+    problem: str | None  # why workers do not serve yet
+
+
+class ModelStatus(Struct):
+    model: str
+    namespace: str
+    removed: bool
+    decision_id: int | None
+    unacknowledged_for: float | None  # seconds; None once it is acknowledged
+    pools: list[PoolStatus]
+
+
+class Overview(Struct):
+    planner: PlannerReport | None  # None if no clock is planning
+    provider: str | None  # None if no scaler of ours is running
+    problems: list[str]
+    models: list[ModelStatus]
+
+
+def overview(store: Store) -> Overview:
+    planner, scaler = book.get(store, "planner", PlannerReport), book.get(store, "scaler", ScalerReport)
+    declarations, plans = models.scaled(store), book.get_all(store, "plans", Plan)
+    nodes, now = list_nodes(store) if declarations else [], store.now() / 1000
+    found = []
+    for model, declaration in declarations.items():
+        plan, pins = plans.get(model, Plan()), book.pins(store, model)
+        pools = [_pool(Pool(declaration, role), plan, pins, nodes, scaler) for role in declaration.spec.pools]
+        waited = None if plan.acknowledged else max(0.0, now - plan.decided_at)
+        decision_id = None if plan.decision_id == UNSET else plan.decision_id
+        found.append(
+            ModelStatus(model, declaration.namespace, bool(declaration.removed), decision_id, waited, pools)
+        )
+
+    problems = [f"The planner is paused: {planner.problem}"] if planner and planner.problem else []
+    if found and not planner:
+        problems.append("No clock is running, so nothing is planned.")
+    if scaler and scaler.problem:
+        problems.append(f"The scaler cannot go on: {scaler.problem}")
+    if planner and scaler and planner.board != scaler.board:
+        problems.append(
+            f"The clock uses {planner.board} and the scaler {scaler.board}: give both one ETCD_URL."
+        )
+    if not scaler and any(model.unacknowledged_for is not None for model in found):
+        problems.append("A decision is unacknowledged, and no `inferq scaler` is running.")
+    return Overview(planner, scaler.provider if scaler else None, problems, found)
+
+
+def describe_models(store: Store) -> list[dict[str, Any]]:
+    """Every known model, with its declaration if it has one."""
+    declared = models.declared(store)
+    return [
+        {
+            "id": model.id,
+            "slots": model.slots,
+            "policies": {role: model.policy(role) for role in ROLES},
+            "declaration": describe(declared[model.id]) if model.id in declared else None,
+        }
+        for model in list_models(store)
+    ]
+
+
+def describe(declaration: Declaration) -> dict[str, Any]:
+    """Without the engine command, which may hold a key."""
+    fields: dict[str, Any] = msgspec.to_builtins(declaration.spec)
+    start = "command" if fields.pop("engine_cmd") else "up" if declaration.from_up else "builtin"
+    return {**fields, "start": start, "namespace": declaration.namespace}
+
+
+def _pool(
+    pool: Pool, plan: Plan, pins: dict[Role, int], nodes: list[Node], scaler: ScalerReport | None
+) -> PoolStatus:
+    states = [worker.state for worker in in_pool(nodes, pool.declaration.model, pool.role)]
+    advice, report = plan.advice.get(pool.role), scaler.pools.get(pool.type) if scaler else None
+    return PoolStatus(
+        role=pool.role,
+        min=pool.spec.min,
+        max=pool.spec.max,
+        gpus=pool.spec.gpus,
+        desired=plan.counts.get(pool.role),
+        actual=states.count("serving"),
+        draining=states.count("draining"),
+        pinned=pins.get(pool.role),
+        advised=advice.count if advice else None,
+        reason=advice.reason if advice else None,
+        problem=report.problem if report else None,
+    )
