@@ -40,7 +40,7 @@ def transformers_serve(python, model, threads):
     port = free_port()
     command = [python, "-m", "transformers.cli.transformers", "serve", model, "--continuous-batching"]
     command += ["--device", "cpu", "--dtype", "float32", "--host", "127.0.0.1", "--port", str(port)]
-    # By default it sizes its cache and its steps by the machine's whole memory.
+    # The built-in engine's step size, and a cache that holds every stream.
     command += ["--cb-num-blocks", "64", "--cb-max-batch-tokens", "256", "--log-level", "error"]
     environ = os.environ | {"OMP_NUM_THREADS": str(threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
     with subprocess.Popen(command, env=environ, stdout=subprocess.DEVNULL) as process:

@@ -66,7 +66,7 @@ def test_longrope_is_served_only_up_to_where_its_angles_change(tmp_path):
     rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
     save_model(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=32)
     local = Local(tmp_path)
-    assert local.service.describe()["labels"]["context_length"] == "32"
+    assert local.service.describe()["labels"]["max_context_length"] == "32"
     assert local.hear(prompt=prompt_of(12), max_tokens=20).token_ids == generate(
         reference(tmp_path), prompt_of(12), 20
     )

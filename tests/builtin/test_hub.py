@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from werkzeug.serving import make_server
 
 from tasks.errors import SetupError
-from workers.builtin.hub import HubAway, ModelFiles
+from workers.builtin.hub import ModelFiles
 
 COMMIT = "c0ffee" + "0" * 34
 FILES = {
@@ -56,24 +56,28 @@ def hub(monkeypatch, tmp_path):
 def test_a_download_shows_progress_and_takes_only_what_is_needed(hub):
     shown = []
     files = ModelFiles("acme/model", None, shown.append)
-    assert [path.name for path in files.config().iterdir()] == ["config.json"]
-    folder, name = files.complete()
-    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "model.safetensors"]
+    assert [path.name for path in files.folder.iterdir()] == ["config.json"]
+    name = files.complete()
+    assert sorted(path.name for path in files.folder.iterdir()) == ["config.json", "model.safetensors"]
     assert name == f"acme/model@{COMMIT}"
     assert len(shown) > 1
     assert shown[-1] == "downloading 25 of 25 MB"
 
     hub.config["DOWN"] = True
-    assert files.complete() == (folder, name)
+    assert ModelFiles("acme/model", None, pytest.fail).complete() == name
 
 
 @pytest.mark.parametrize("model", ["acme/unknown", "not a model id"])
 def test_an_unknown_model_is_a_setup_error(hub, model):
     with pytest.raises(SetupError, match=f"{model} is neither a folder nor"):
-        ModelFiles(model, None, print).config()
+        ModelFiles(model, None, print)
 
 
-def test_an_outage_is_not_an_unknown_model(hub):
+def test_an_outage_is_shown_and_waited_out(hub):
+    def recover(text):
+        assert "trying again" in text
+        del hub.config["DOWN"]
+
     hub.config["DOWN"] = True
-    with pytest.raises(HubAway):
-        ModelFiles("acme/model", None, print).config()
+    assert ModelFiles("acme/model", None, recover).folder.name == COMMIT
+    assert "DOWN" not in hub.config

@@ -115,7 +115,7 @@ def spelling(text):
             "length",
         ),
         ({"say": "hi", "max_tokens": 99, "stop": ["aba", "bbb"], **spelling("abc")}, "stop"),
-        ({"say": "hi", "max_tokens": 99, "logit_bias": {str(END): 3}, "temperature": 1, "seed": 2}, "stop"),
+        ({"say": "hi", "max_tokens": 99, "logit_bias": {str(END): 4}, "temperature": 1, "seed": 2}, "stop"),
         ({"say": "hi", "response_format": schema_format(PERSON), "temperature": 1, "seed": 3}, "stop"),
     ],
     ids=["greedy", "half characters", "penalties", "stop strings", "end token", "grammar"],
@@ -124,7 +124,7 @@ def test_an_answer_continues_exactly_from_every_point(local, body, finish):
     outputs = local.outputs(**body)
     undisturbed = hear(outputs)
     assert undisturbed.finish == finish
-    assert len(undisturbed.token_ids) > 3
+    assert 3 < len(undisturbed.token_ids) < 45
     for cut in range(len(outputs)):
         before = hear(outputs[:cut])
         rest = local.outputs(

@@ -8,6 +8,7 @@ import transformers
 
 from tasks.engine import Output
 from tests.builtin.support import call, hear
+from workers.builtin.hub import ModelFiles
 from workers.builtin.server import Request
 from workers.builtin.settings import BuiltinSettings
 from workers.builtin.startup import start
@@ -82,13 +83,8 @@ def prompt_of(length, seed=0):
 
 
 def load(model, role="mixed", **settings):
-    return start(
-        str(model),
-        BuiltinSettings(**{"device": "cpu", "threads": 1} | settings),
-        role,
-        None,
-        lambda text: None,
-    )
+    files = ModelFiles(str(model), None, print)
+    return start(files, BuiltinSettings(**{"device": "cpu", "threads": 1} | settings), role, None, print)
 
 
 class Local:

@@ -26,19 +26,26 @@ def main() -> NoReturn:
     def report(**fields: Any) -> None:
         os.write(reports, json.dumps(fields).encode() + b"\n")
 
-    line = sys.stdin.readline()
+    def progress(text: str) -> None:
+        report(progress=text)
+
+    if not (line := sys.stdin.readline()):
+        os._exit(0)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
         orders = json.loads(line)
         settings = BuiltinSettings(**orders["settings"])
-        report(progress="starting")
+
+        # Imported late, and in this order: torch takes seconds, and an unknown model need not wait for it.
+        from workers.builtin.hub import ModelFiles
+
+        files = ModelFiles(orders["model"], settings.revision, progress)
+        progress("starting")
 
         from workers.builtin.server import Server
         from workers.builtin.startup import start
 
-        service = start(
-            orders["model"], settings, orders["role"], orders["slots"], lambda text: report(progress=text)
-        )
+        service = start(files, settings, orders["role"], orders["slots"], progress)
         server = Server(service, orders["key"])
         threading.Thread(target=server.serve_forever, args=(None,), daemon=True).start()
         report(ready={"port": server.server_port, "discovery": service.describe()})

@@ -93,7 +93,7 @@ class EmbeddingService:
         self._broken = threading.Event()
 
     def describe(self) -> Json:
-        labels = {"device": str(self._network.device), "context_length": str(self._context)}
+        labels = {"device": str(self._network.device), "max_context_length": str(self._context)}
         return {"endpoints": [EMBEDDINGS], "slots": self._slots, "weights": self._weights, "labels": labels}
 
     def work(self) -> None:
@@ -114,7 +114,7 @@ class EmbeddingService:
         params = parse(Embedding, request.body)
         if params.dimensions not in (None, self._dimensions):
             raise invalid("dimensions", f"must be {self._dimensions} for this model", "unsupported_parameter")
-        given = [params.input] if isinstance(params.input, str) else params.input
+        given: list[Any] = [params.input] if isinstance(params.input, str) else params.input
         if "" in given:
             raise invalid("input", "has an empty text")
         if self._recipe.lower_case:

@@ -64,7 +64,7 @@ class GenerationService:
             "weights": self._weights,
             "labels": {
                 "device": str(runner.device),
-                "context_length": str(runner.context),
+                "max_context_length": str(runner.context),
                 "batch_tokens": str(self._batch_tokens),
             },
             "kv": {"blocks": runner.blocks, "block_size": runner.block_size},

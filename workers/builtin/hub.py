@@ -1,7 +1,9 @@
 """A model's files: a folder of the operator's, or a download from Hugging Face."""
 
+import errno
 import hashlib
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,80 +20,80 @@ _CONFIG = ["config.json", "modules.json"]
 _ALL = ["*.json", "*.jinja", "*.safetensors", "merges.txt", "vocab.txt", "*.model"]
 # Other runtimes' copies of the weights, and leftovers of training.
 _NEVER = ["*/*.safetensors", "consolidated*", "onnx/*", "openvino/*", "original/*", "trainer_state.json"]
-
-
-class HubAway(Exception):
-    """Hugging Face did not answer, and the model is not in the cache. That may pass."""
+_LONGEST_PAUSE = 30
 
 
 class ModelFiles:
+    """`folder` may at first hold only the configuration: a model can be refused before the big download."""
+
     def __init__(self, model: str, revision: str | None, progress: Progress) -> None:
-        self._model = model
+        self.model = model
         self._revision = revision
         self._progress = progress
-        folder = Path(model).expanduser()
-        self._folder = folder if os.path.isdir(folder) else None
-        if self._folder is None and model.startswith(("/", ".", "~")):
-            raise SetupError(f"There is no model folder {model}.")
+        self.folder = Path(os.path.expanduser(model))
+        self._own = os.path.isdir(self.folder)
+        if not self._own:
+            if model.startswith(("/", ".", "~")):
+                raise SetupError(f"There is no model folder {model}.")
+            self._download(_CONFIG)
+        if not (self.folder / "config.json").is_file():
+            raise SetupError(f"{model} has no config.json, so it is not a transformers model.")
 
-    def config(self) -> Path:
-        """A folder with at least config.json, so that a model can be refused before the big download."""
-        folder = self._folder or self._download(_CONFIG)
-        if not (folder / "config.json").is_file():
-            raise SetupError(f"{self._model} has no config.json, so it is not a transformers model.")
-        return folder
-
-    def complete(self) -> tuple[Path, str]:
-        """The folder with every file, and a name for exactly these weights that is the same on any host."""
-        folder = self._folder or self._download(_ALL)
-        if not any(folder.glob("*.safetensors")):
-            raise SetupError(
-                f"{self._model} has no safetensors weights, the only kind that the engine loads."
-            )
-        if self._folder is None:
-            return folder, f"{self._model}@{folder.name}"
+    def complete(self) -> str:
+        """Fetch the rest. Returns a name for exactly these weights, which is the same on any host."""
+        if not self._own:
+            self._download(_ALL)
+        if not any(self.folder.glob("*.safetensors")):
+            raise SetupError(f"{self.model} has no safetensors weights, the only kind that the engine loads.")
+        if not self._own:
+            return f"{self.model}@{self.folder.name}"
         self._progress("reading the model's files")
         digest = hashlib.sha256()
-        for path in sorted({path for pattern in _ALL for path in folder.glob(pattern)}):
+        for path in sorted({path for pattern in _ALL for path in self.folder.glob(pattern)}):
             with path.open("rb") as file:
                 digest.update(hashlib.file_digest(file, "sha256").digest())
-        return folder, f"folder@{digest.hexdigest()[:40]}"
+        return f"folder@{digest.hexdigest()[:40]}"
 
-    def _download(self, patterns: list[str]) -> Path:
-        try:
-            return Path(
-                snapshot_download(
-                    self._model,
+    def _download(self, patterns: list[str]) -> None:
+        """Tries for as long as the trouble is of a kind that passes."""
+        pause = 1
+        while True:
+            try:
+                found = snapshot_download(
+                    self.model,
                     revision=self._revision,
                     allow_patterns=patterns,
                     ignore_patterns=_NEVER,
                     tqdm_class=_reporting_bar(self._progress),
                 )
-            )
-        except Exception as error:
-            raise self._explain(error) from error
+                break
+            except Exception as error:
+                self._raise_if_lasting(error)
+                cause = type(error.__cause__ or error).__name__
+                self._progress(f"cannot download {self.model} from Hugging Face ({cause}); trying again")
+            time.sleep(pause)
+            pause = min(2 * pause, _LONGEST_PAUSE)
+        self.folder = Path(found)
 
-    def _explain(self, error: Exception) -> Exception:
-        name = self._model + (f" at revision {self._revision}" if self._revision else "")
+    def _raise_if_lasting(self, error: Exception) -> None:
+        name = self.model + (f" at revision {self._revision}" if self._revision else "")
         response = getattr(error, "response", None) or getattr(error.__cause__, "response", None)
         if isinstance(error, HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
-            return SetupError(
+            raise SetupError(
                 f"The model {name} is neither a folder nor open to you on Hugging Face"
                 " (a private or gated one needs HF_TOKEN)."
             )
         if constants.HF_HUB_OFFLINE:
-            return SetupError(f"The model {name} is not in the cache, and HF_HUB_OFFLINE is set.")
-        if (
-            isinstance(error, OSError)
-            and error.errno
-            and not isinstance(error, ConnectionError | TimeoutError)
+            raise SetupError(f"The model {name} is not in the cache, and HF_HUB_OFFLINE is set.")
+        if isinstance(error, OSError) and error.errno in (
+            errno.ENOSPC,
+            errno.EDQUOT,
+            errno.EACCES,
+            errno.EROFS,
         ):
-            return SetupError(
+            raise SetupError(
                 f"The model {name} cannot be saved in {constants.HF_HUB_CACHE}: {error.strerror}."
             )
-        return HubAway(
-            f"cannot download {name} from Hugging Face ({type(error.__cause__ or error).__name__})"
-        )
 
 
 def _reporting_bar(progress: Progress) -> type:
