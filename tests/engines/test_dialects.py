@@ -203,6 +203,12 @@ def test_adapters_and_other_models_are_offered(sims, connect):
     assert sim.requests()[0]["adapter"] == "lora"
 
 
+def test_a_mistyped_model_never_stands_for_one_of_several(sims, connect):
+    assert connect(sims(model="a,b").url, model="c").found.models[0] == "c"
+    with pytest.raises(Unreachable, match="no model c; pull it"):
+        connect(sims("ollama", model="a,b").url, model="c")
+
+
 def test_sglang_full_queue_inside_a_200_is_back_pressure(sims, connect):
     engine = connect(sims("sglang", slots=0, max_queue=0).url)
     for stream in (True, False):

@@ -3,7 +3,17 @@
 from collections.abc import Generator
 from dataclasses import replace
 
-from tasks.engine import Call, Continuation, Discovery, Engine, EngineLoad, EngineSpec, Json, Output
+from tasks.engine import (
+    Call,
+    Continuation,
+    Discovery,
+    Engine,
+    EngineError,
+    EngineLoad,
+    EngineSpec,
+    Json,
+    Output,
+)
 from tasks.errors import SetupError
 from workers.engines.llamacpp import LlamaCppEngine
 from workers.engines.ollama import OllamaEngine
@@ -73,10 +83,14 @@ class DetectedEngine:
 
     def discover(self) -> Discovery:
         adapter = self._adapter
-        kind = self.spec.kind or detect(adapter)
-        if kind != adapter.kind:
-            adapter = ADAPTERS[kind](self.spec, adapter.http)
-        found = adapter.discover()
+        try:
+            kind = self.spec.kind or detect(adapter)
+            if kind != adapter.kind:
+                adapter = ADAPTERS[kind](self.spec, adapter.http)
+            found = adapter.discover()
+        except EngineError:
+            adapter.forget()
+            raise
         self._adapter = adapter
         return found
 

@@ -47,7 +47,7 @@ class LlamaCppEngine(OpenAIEngine):
         self._slots = positive(props.get("total_slots")) or 0
         self._has_metrics = bool(props.get("endpoint_metrics"))
         self._chat_style = resume.chat_style(self.spec.labels, "prefill" if self._prefills() else "none")
-        endpoints = self.named_endpoints() or [CHAT, COMPLETIONS, *filter(self.has_route, ENDPOINTS[2:])]
+        endpoints = self.endpoints()
         file = re.split(r"[/\\]", path)[-1]
         return Discovery(
             kind=self.kind,
@@ -76,8 +76,12 @@ class LlamaCppEngine(OpenAIEngine):
         )
         return isinstance(prompt, str) and prompt.endswith("One, two")
 
-    def has_route(self, route: str) -> bool:
-        return self.http.ask("POST", route, {}).status not in (404, 405, 501)
+    def probe_endpoints(self) -> list[str]:
+        """Some of its routes answer an empty body with a 500, and one that is switched off with a 501."""
+        served = (
+            route for route in ENDPOINTS[2:] if self.http.ask("POST", route, {}).status not in (404, 405, 501)
+        )
+        return [CHAT, COMPLETIONS, *served]
 
     def load(self, rank: int | None) -> EngineLoad | None:
         if self._has_metrics:

@@ -12,14 +12,13 @@ from collections.abc import Generator
 from tasks.engine import (
     CHAT,
     COMPLETIONS,
-    EMBEDDINGS,
-    ENDPOINTS,
     Call,
     Continuation,
     Discovery,
     Fault,
     Json,
     Output,
+    Unreachable,
 )
 from workers.engines import chunks
 from workers.engines.facts import nested, objects, positive, text_labels
@@ -45,6 +44,8 @@ class OllamaEngine(OpenAIEngine):
             if isinstance(tag.get("name"), str)
             for name in (tag["name"].removesuffix(":latest"), tag["name"])  # it answers to both
         }
+        if self.spec.model and self.spec.model not in digests and len(tags) != 1:
+            raise Unreachable(f"Ollama at {self.http.name} has no model {self.spec.model}; pull it.")
         models = self.model_names({"id": name} for name in digests)
         shown = self.http.ask("POST", "/api/show", {"model": models[0]}).object()
         facts = nested(shown, "model_info")
@@ -54,8 +55,7 @@ class OllamaEngine(OpenAIEngine):
         return Discovery(
             kind=self.kind,
             models=models,
-            endpoints=self.named_endpoints()
-            or [CHAT, COMPLETIONS, EMBEDDINGS, *filter(self.has_route, ENDPOINTS[3:])],
+            endpoints=self.endpoints(),
             slots=self.default_slots,
             labels=text_labels(
                 served_model_name=models[0],

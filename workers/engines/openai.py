@@ -64,6 +64,9 @@ class OpenAIEngine:
     def discover(self) -> Discovery:
         cards = self.model_cards()
         models = self.model_names(cards)
+        if self.spec.model and self.spec.model not in models and len(models) > 1:
+            # Among several it can be no other name for one of them, and a list may be incomplete.
+            models.insert(0, self.spec.model)
         card = next((card for card in cards if card["id"] == models[0]), {})
         self.health_route = "/health" if self.optional("/health").status in (200, 503) else "/v1/models"
         # A server that does not know the field ignores it and starts afresh, so only its schema can tell.
@@ -102,16 +105,24 @@ class OpenAIEngine:
         )
 
     def endpoints(self) -> list[str]:
-        if named := self.named_endpoints():
-            return named
-        paths = nested(self.optional("/openapi.json").object(), "paths")
-        if listed := [route for route in ENDPOINTS if route in paths]:
-            return listed
-        # Asked once: a probe is a failed request in the engine's log.
+        """Asked once for each run of the engine: a probe is a failed request in its log."""
         if self._endpoints is None:
-            newer = [route for route in (RESPONSES, MESSAGES, COUNT_TOKENS) if self.has_route(route)]
-            self._endpoints = [CHAT, COMPLETIONS, EMBEDDINGS, *newer]
+            self._endpoints = self.named_endpoints() or self.probe_endpoints()
         return self._endpoints
+
+    def forget(self) -> None:
+        """The engine was away, and may be back with other flags."""
+        self._endpoints = None
+
+    def probe_endpoints(self) -> list[str]:
+        paths = nested(self.optional("/openapi.json").object(), "paths")
+        listed = [route for route in ENDPOINTS if route in paths]
+        return listed or [
+            CHAT,
+            COMPLETIONS,
+            EMBEDDINGS,
+            *filter(self.has_route, (RESPONSES, MESSAGES, COUNT_TOKENS)),
+        ]
 
     def named_endpoints(self) -> list[str]:
         names = [name.strip() for name in self.spec.labels.get("endpoints", "").split(",") if name]
