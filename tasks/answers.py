@@ -65,7 +65,9 @@ def _completion(job: Job, chunks: Iterable[Json]) -> Json:
         if job.endpoint == COMPLETIONS:
             choice.setdefault("text", "")
             continue
-        message = choice["message"] = {"role": "assistant", "content": None} | (choice.pop("delta", None) or {})
+        message = choice["message"] = {"role": "assistant", "content": None} | (
+            choice.pop("delta", None) or {}
+        )
         for call in message.get("tool_calls") or ():
             call.pop("index", None)
         if message.get("tool_calls") and not message["content"]:
@@ -126,7 +128,9 @@ def _message(events: Iterable[Json]) -> Json:
             case "message_start":
                 message = event["message"]
             case "content_block_start":
-                blocks[event["index"]] = {k: _Text([v]) if k == "text" else v for k, v in event["content_block"].items()}
+                blocks[event["index"]] = {
+                    k: _Text([v]) if k == "text" else v for k, v in event["content_block"].items()
+                }
             case "content_block_delta":
                 for name, value in event["delta"].items():
                     if name != "type":

@@ -66,8 +66,12 @@ class _BlockingConsumer(Consumer):
         keys = self._broker.keys
         keys.rotate()  # Redis pops from the first queue that has anything
         try:
-            self._connection.send_command("BLMPOP", _BLOCK_SECONDS, len(keys), *keys, "LEFT", "COUNT", _POP_AT_MOST)
-            reply = self._connection.read_response(timeout=_BLOCK_SECONDS + self._broker.store.settings.redis_timeout)
+            self._connection.send_command(
+                "BLMPOP", _BLOCK_SECONDS, len(keys), *keys, "LEFT", "COUNT", _POP_AT_MOST
+            )
+            reply = self._connection.read_response(
+                timeout=_BLOCK_SECONDS + self._broker.store.settings.redis_timeout
+            )
         except redis.RedisError:
             # Dramatiq would wait 3 s before it tried again.
             self._connection.disconnect()
@@ -92,5 +96,8 @@ class _BlockingConsumer(Consumer):
 def chore_broker(store: Store, **options: Any) -> RedisBroker:
     """`chore` in lua/lib/notify.lua enqueues on this broker's CHORE_QUEUE too."""
     return RedisBroker(  # type: ignore[no-untyped-call]
-        client=store.redis, namespace=store.key("dramatiq"), middleware=[Retries(), CurrentMessage()], **options
+        client=store.redis,
+        namespace=store.key("dramatiq"),
+        middleware=[Retries(), CurrentMessage()],
+        **options,
     )

@@ -21,7 +21,9 @@ class Budget:
     def room(self) -> int:
         """Bytes left of the limit, which by default is 80% of `maxmemory`, or half of the machine's memory."""
         memory = dict(
-            line.split(b":", 1) for line in self._store.execute(("INFO", "memory"))[0].splitlines() if b":" in line
+            line.split(b":", 1)
+            for line in self._store.execute(("INFO", "memory"))[0].splitlines()
+            if b":" in line
         )
         most = int(memory.get(b"maxmemory", 0)) * 4 // 5
         limit = self._limit or most or int(memory.get(b"total_system_memory", 2 << 30)) // 2
@@ -38,4 +40,6 @@ class Budget:
 
 
 def redis_full() -> Refusal:
-    return Refusal(503, "redis_full", "Redis has no room for new work until earlier jobs leave it.", retry_after=5)
+    return Refusal(
+        503, "redis_full", "Redis has no room for new work until earlier jobs leave it.", retry_after=5
+    )

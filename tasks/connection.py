@@ -1,5 +1,6 @@
 """The one place that makes Redis connections: plain, TLS, a Unix socket, or by way of Sentinel."""
 
+import os
 import random
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -41,6 +42,7 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         # A silent retry would lose a popped message. Callers retry, and know what is safe.
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
+        "client_name": f"inferq:{settings.namespace}:{os.getpid()}",
     }
     if scheme.startswith("rediss"):
         verify = not settings.redis_insecure
@@ -65,7 +67,10 @@ def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
         raise ValueError("it names no master")
     hosts = [urlsplit(f"//{each}") for each in parts.netloc.rpartition("@")[2].split(",")]
     addresses = [(each.hostname, each.port or 26379) for each in hosts]
-    login = {"username": unquote(parts.username or "") or None, "password": unquote(parts.password or "") or None}
+    login = {
+        "username": unquote(parts.username or "") or None,
+        "password": unquote(parts.password or "") or None,
+    }
     base: Any = redis.SSLConnection if parts.scheme.startswith("rediss") else redis.Connection
 
     def ask(host: str | None, port: int, **credentials: Any) -> Any:

@@ -31,9 +31,15 @@ class Durability:
         # The wait is for this connection's last write, which comes after those of every caller.
         marker: Command = ("INCR", store.key("seq"))
         if self._level == "replica":
-            return None if store.execute(marker, ("WAIT", 1, timeout))[1] else "no replica confirmed it in time"
+            return (
+                None if store.execute(marker, ("WAIT", 1, timeout))[1] else "no replica confirmed it in time"
+            )
         try:
-            return None if store.execute(marker, ("WAITAOF", 1, 0, timeout))[1][0] else "Redis's disk is too slow"
+            return (
+                None
+                if store.execute(marker, ("WAITAOF", 1, 0, timeout))[1][0]
+                else "Redis's disk is too slow"
+            )
         except redis.ResponseError:
             config = store.redis.config_get("append*")
             if (config.get("appendonly"), config.get("appendfsync")) == ("yes", "always"):

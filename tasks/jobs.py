@@ -1,6 +1,6 @@
 """Submitting, reading and cancelling jobs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -61,7 +61,11 @@ class _Verdict(Record):
 
 
 def submit(
-    store: Store, submissions: Sequence[Submission], rules: Rules, max_waiting: int, gateway: str | None = None
+    store: Store,
+    submissions: Sequence[Submission],
+    rules: Rules,
+    max_waiting: int,
+    gateway: str | None = None,
 ) -> list[Accepted | Refusal]:
     commands: list[Command | ScriptCall] = []
     for each in submissions:
@@ -78,13 +82,15 @@ def submit(
         ]
     verdicts = [result_of(reply, _Verdict) for reply in store.execute(*commands)[1::2]]
     return [
-        Accepted(job=verdict.job, repeated=verdict.repeated) if verdict.job else _refusal(store, each.job, verdict)
+        Accepted(job=verdict.job, repeated=verdict.repeated)
+        if verdict.job
+        else _refusal(store, each.job, verdict)
         for each, verdict in zip(submissions, verdicts, strict=True)
     ]
 
 
-def unknown_model(store: Store, name: str) -> Refusal:
-    known = model_names(store)
+def unknown_model(store: Store, name: str, visible: Callable[[str], bool] = bool) -> Refusal:
+    known = list(filter(visible, model_names(store)))
     listed = ", ".join(known[:50]) + (", …" if len(known) > 50 else "")
     hint = f"Known models: {listed}." if known else "No model is known yet: start a worker, or declare one."
     return Refusal(404, "model_not_found", f"The model {name!r} does not exist. {hint}", param="model")
@@ -96,7 +102,9 @@ def _refusal(store: Store, job: Job, verdict: _Verdict) -> Refusal:
         case "model_not_found":
             return unknown_model(store, job.model)
         case "unsupported_endpoint":
-            return Refusal(400, code, f"No engine of the model {job.model!r} serves {job.endpoint}.", param="model")
+            return Refusal(
+                400, code, f"No engine of the model {job.model!r} serves {job.endpoint}.", param="model"
+            )
         case "context_length_exceeded":
             text = f"The prompt has about {job.prompt_tokens} tokens, and no node has memory for more than {limit}."
             return Refusal(400, code, text)
@@ -104,7 +112,9 @@ def _refusal(store: Store, job: Job, verdict: _Verdict) -> Refusal:
             return Refusal(429, code, f"{limit} jobs are already waiting for {job.model!r}.", retry_after=1)
         case "rate_limit_exceeded":
             what = "jobs at once" if verdict.unit == "concurrency" else f"{verdict.unit} a minute"
-            return Refusal(429, code, f"This key is limited to {limit} {what}.", retry_after=verdict.retry_in / 1000)
+            return Refusal(
+                429, code, f"This key is limited to {limit} {what}.", retry_after=verdict.retry_in / 1000
+            )
         case "idempotency_conflict":
             return Refusal(422, code, "This Idempotency-Key was already used with another request.")
     return Refusal(503, code, "Redis lost the request before it was queued. Send it again.", retry_after=1)

@@ -5,6 +5,8 @@ import time
 
 from tasks.store import ScriptCall, Store, ms, result_of, script_call
 
+CLOCK_LEASE = "clock"
+
 
 def lease_call(name: str, holder: str, seconds: float) -> ScriptCall:
     """Takes or renews the lease; 0 seconds gives it up. Its result is whether the caller holds it."""

@@ -58,7 +58,9 @@ def declare_model(
     """`declaration` is the caller's own JSON. The seconds replace the gateway's for plain requests:
     how long one may wait, how long it may live, and how long it may wait while no node is serving.
     """
-    times = {key: ms(value) for key, value in {"wait": wait, "timeout": timeout, "start": start}.items() if value}
+    times = {
+        key: ms(value) for key, value in {"wait": wait, "timeout": timeout, "start": start}.items() if value
+    }
     store.run("configure_model", model=check_name(name), declaration=declaration, **times)
 
 

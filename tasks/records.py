@@ -14,6 +14,7 @@ Priority = Literal["interactive", "normal", "batch"]
 # A plain request lives as long as its client; a job came through /v1/jobs; a batch job is a line of a batch.
 Kind = Literal["request", "job", "batch"]
 
+STATUSES: tuple[Status, ...] = ("queued", "running", "completed", "failed", "cancelled", "expired")
 PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "batch")
 ROLES: tuple[Role, ...] = ("mixed", "prefill", "decode")
 # The owner of jobs sent with the admin key, or with none.

@@ -19,7 +19,9 @@ _KEYED_TOKENS = 1024
 # In the order that chat templates put them.
 _PROMPT_FIELDS = ("tools", "system", "instructions", "messages", "prompt", "input")
 # Pictures and sound are large as base64 and small as tokens.
-_MEDIA_FIELDS = frozenset(("image_url", "input_audio", "audio_url", "video_url", "file", "file_data", "source"))
+_MEDIA_FIELDS = frozenset(
+    ("image_url", "input_audio", "audio_url", "video_url", "file", "file_data", "source")
+)
 
 
 @dataclass(frozen=True)

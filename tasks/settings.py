@@ -52,7 +52,9 @@ def load(cls: type[S], flags: Mapping[str, Any] | None = None, environ: Mapping[
     values = {}
     for field in dataclasses.fields(cls):  # type: ignore[arg-type]
         sources = [(flag_name(field.name), (flags or {}).get(field.name))]
-        sources += [(name, environ.get(name)) for name in (env_name(field.name), field.metadata["env"]) if name]
+        sources += [
+            (name, environ.get(name)) for name in (env_name(field.name), field.metadata["env"]) if name
+        ]
         for source, raw in sources:
             if raw not in (None, (), ""):
                 values[field.name] = _parse(field, source, raw)

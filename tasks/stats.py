@@ -81,7 +81,9 @@ def _totals(flat: list[bytes]) -> Totals:
 def count_slots(nodes: list[Node], model: str | None = None, role: Role | None = None) -> Slots:
     """The total is of ready nodes; running jobs are counted on any."""
     pool = [
-        node for node in nodes if (model is None or model in node.spec.models) and role in (None, node.spec.role)
+        node
+        for node in nodes
+        if (model is None or model in node.spec.models) and role in (None, node.spec.role)
     ]
     return Slots(
         total=sum(node.spec.slots for node in pool if node.state == "ready"),

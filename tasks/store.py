@@ -130,6 +130,13 @@ class Store:
         self._pool.disconnect()
 
 
+def open_store(settings: RedisSettings) -> Store:
+    """For a command's start: a Redis that cannot be used is a SetupError."""
+    store = Store(settings)
+    store.check()
+    return store
+
+
 def _send(connection: Any, commands: Sequence[Command]) -> list[Any]:
     connection.send_packed_command(connection.pack_commands(commands), check_health=False)
     replies = []

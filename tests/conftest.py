@@ -2,8 +2,15 @@ import secrets
 
 import pytest
 
+import app.scaling.etcd  # noqa: F401  (etcd3 must load protobuf before a gRPC test does)
 from tasks.settings import RedisSettings
+from tasks.store import Store
+from tests.cluster import Cluster
 from tests.redis_server import RedisServer
+
+
+def own_namespace(server):
+    return RedisSettings(redis_url=server.url, namespace=f"t{secrets.token_hex(4)}")
 
 
 @pytest.fixture(scope="session")
@@ -15,4 +22,24 @@ def redis_server(tmp_path_factory):
 @pytest.fixture
 def redis_settings(redis_server):
     """The shared Redis, under a namespace of this test's own."""
-    return RedisSettings(redis_url=redis_server.url, namespace=f"t{secrets.token_hex(4)}")
+    return own_namespace(redis_server)
+
+
+@pytest.fixture
+def store(redis_settings):
+    store = Store(redis_settings)
+    yield store
+    store.close()
+
+
+@pytest.fixture
+def cluster(redis_settings, tmp_path):
+    with Cluster(redis_settings, tmp_path) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(redis_server, tmp_path_factory):
+    """For a module whose tests can use the same processes."""
+    with Cluster(own_namespace(redis_server), tmp_path_factory.mktemp("cluster")) as cluster:
+        yield cluster

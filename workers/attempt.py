@@ -95,7 +95,9 @@ class Attempt:
         if outbox.ending and not outbox.over.is_set():
             self._services.reporter.post(outbox, urgent=True)
             outbox.over.wait()
-        outcome, detail = (outbox.ending.outcome, outbox.ending.detail) if outbox.ending else ("released", None)
+        outcome, detail = (
+            (outbox.ending.outcome, outbox.ending.detail) if outbox.ending else ("released", None)
+        )
         log.info("attempt.ended", job=self.job_id, node=self._node.name, outcome=outcome, detail=detail)
 
     def _claim(self) -> Claim | None:
@@ -155,7 +157,9 @@ class Attempt:
                 if transcript.stopped:
                     return
                 wait = self._settings.stall_timeout
-                self._deadline = now + (min(wait, _USAGE_WAIT) if transcript.finished(clean_end=False) else wait)
+                self._deadline = now + (
+                    min(wait, _USAGE_WAIT) if transcript.finished(clean_end=False) else wait
+                )
                 if len(transcript.lines) > outbox.written:
                     reporter.post(outbox, urgent=first and outbox.watched)
 
@@ -261,7 +265,9 @@ def _outcome_of(work: Callable[[], Any]) -> Any:
 
 
 def _failed(status: int, code: str, message: str, detail: str | None = None) -> Ending:
-    return Ending(outcome="failed", detail=code, error=Failure(status=status, code=code, message=message, detail=detail))
+    return Ending(
+        outcome="failed", detail=code, error=Failure(status=status, code=code, message=message, detail=detail)
+    )
 
 
 def _rejected(error: Rejected) -> Ending:

@@ -49,7 +49,9 @@ class Bridge:
         if not wanted:
             return
         seconds = self._host.settings.node_silence
-        replies = self._store.execute(*(lease_call(lease_name(name), self._holder, seconds) for name in wanted))
+        replies = self._store.execute(
+            *(lease_call(lease_name(name), self._holder, seconds) for name in wanted)
+        )
         for name, reply in zip(wanted, replies, strict=True):
             self._settle(name, entries.get(name), result_of(reply, bool))
 

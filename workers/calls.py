@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Engine, Json
 from tasks.records import Job
-from workers.resume import can_be_continued, read_progress, with_lower_limits
+from workers.resume import can_be_continued, choice_count, read_progress, with_lower_limits
 
 # Engines refuse to stream these, or leave them out of a stream.
 _WHOLE_ONLY = ("use_beam_search", "prompt_logprobs")
@@ -34,16 +34,18 @@ def plan(engine: Engine, weights: str, job: Job, call: Call, lines: list[bytes])
         return Plan(call)
     if job.weights != weights:
         return Plan(call, obstacle="no node with the same weights is left")
-    if not can_be_continued(job.endpoint, call.body):
-        return Plan(call, obstacle="several choices, a grammar or this endpoint cannot be continued")
+    if job.endpoint not in (CHAT, COMPLETIONS) or choice_count(call.body) > 1:
+        return Plan(call, obstacle="only a single choice of a chat or text completion can be continued")
     progress = read_progress(lines)
     if progress is None:
         return Plan(call, obstacle="a tool call or reasoning was under way")
     resumed = dataclasses.replace(call, resume=progress)
     mode = engine.continuation(resumed)
-    if mode is None:
-        return Plan(call, obstacle="the engine cannot continue an answer")
     if mode == "tokens":
         return Plan(resumed, mode)
+    if not can_be_continued(job.endpoint, call.body):
+        return Plan(call, obstacle="a grammar or an echo cannot be continued from text")
+    if mode is None:
+        return Plan(call, obstacle="the engine cannot continue an answer")
     rest = with_lower_limits(call.body, progress.tokens)
     return Plan(dataclasses.replace(resumed, body=rest or call.body), mode, spent=rest is None)

@@ -54,7 +54,9 @@ def describe(placement: Placement, settings: WorkerSettings, found: Discovery | 
     ranks: list[int | None] = [None]
     if found and entry.dp_aware:
         if not found.dp_size:
-            raise SetupError(f"The engine {placement.name} names no data-parallel size, which --dp-aware needs.")
+            raise SetupError(
+                f"The engine {placement.name} names no data-parallel size, which --dp-aware needs."
+            )
         ranks = list(range(found.dp_size))
     known = found or Discovery(kind=entry.kind or "unknown", models=[], endpoints=[], slots=1)
     models = _models(entry.model, known.models)

@@ -111,7 +111,12 @@ class HostedEngine:
                 gevent.sleep(_RETRY)
         if self.note:
             self.revivals += 1
-            log.info("engine.ready", node=self.placement.name, kind=self._found.kind, models=self.nodes[0].spec.models)
+            log.info(
+                "engine.ready",
+                node=self.placement.name,
+                kind=self._found.kind,
+                models=self.nodes[0].spec.models,
+            )
         self.up, self.note, self.fatal = True, None, None
         self._changed()
 

@@ -46,7 +46,9 @@ class Inbox:
         if node in self.nodes:
             local = self.nodes[node][1]
             store = self._services.store
-            gevent.spawn(_best_effort, lambda: store.run("answer_probe", node=node, probe=probe, failure=_probe(local)))
+            gevent.spawn(
+                _best_effort, lambda: store.run("answer_probe", node=node, probe=probe, failure=_probe(local))
+            )
 
     def ask(self, node: str, question: Question, gateway: str, reply: str) -> None:
         if node in self.nodes:

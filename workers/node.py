@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from workers.attempt import Attempt
 
 
-
 class LocalNode:
     spec: NodeSpec
     info: NodeInfo

@@ -92,7 +92,9 @@ class Reporter:
             reports.append(report)
             lines += own
         try:
-            lengths = result_of(self._store.execute(script_call("report", lines, reports=reports))[0], list[int])
+            lengths = result_of(
+                self._store.execute(script_call("report", lines, reports=reports))[0], list[int]
+            )
         except redis.RedisError as error:
             if not self._store.away:
                 log.error("report.failed", error=str(error))
@@ -110,7 +112,10 @@ class Reporter:
         have = len(outbox.transcript.lines) if outbox.transcript else 0
         if length > have:
             # A failover undid this attempt's restart. The next one starts from what Redis holds.
-            outbox.transcript, outbox.ending = None, Ending(outcome="drained", detail="its log was rolled back")
+            outbox.transcript, outbox.ending = (
+                None,
+                Ending(outcome="drained", detail="its log was rolled back"),
+            )
         if outbox.ending or length < have:
             self.post(outbox, urgent=outbox.ending is not None)
 

@@ -14,7 +14,9 @@ class WorkerSettings:
     engine: tuple[str, ...] = setting((), "URL of a running engine. Repeat it for several.")
     engine_cmd: str | None = setting(None, "Command that starts an engine; {port} is a free port.")
     bridge: bool = setting(False, "Adopt the engines that are added through POST /workers.")
-    slots: int | None = setting(None, "Jobs that a node runs at once; by default the engine's figure.", least=1)
+    slots: int | None = setting(
+        None, "Jobs that a node runs at once; by default the engine's figure.", least=1
+    )
     role: Role = setting("mixed", "Which legs of a job its nodes run.")
     name: str | None = setting(None, "The worker's name; by default its host and process id.", env="DYNO")
 
@@ -36,11 +38,15 @@ class WorkerSettings:
     heartbeat: float = setting(0.5, "Seconds between heartbeats.", least=0.01)
     node_silence: float = setting(3.0, "Seconds of silence after which a node loses its jobs.", least=0.05)
     node_forget: float = setting(60.0, "Seconds of silence after which a node is forgotten.")
-    claim_timeout: float = setting(10.0, "Seconds after which an unclaimed attempt is taken back.", least=0.05)
+    claim_timeout: float = setting(
+        10.0, "Seconds after which an unclaimed attempt is taken back.", least=0.05
+    )
     drain_timeout: float = setting(20.0, "Seconds that a draining worker gives its running jobs.")
     first_token_timeout: float = setting(120.0, "Seconds an engine may take to start an answer.", least=0.01)
     stall_timeout: float = setting(60.0, "Seconds an engine may take between tokens.", least=0.01)
-    hold_tool_calls: bool = setting(False, "Send a tool call only when whole, so that it survives a takeover.")
+    hold_tool_calls: bool = setting(
+        False, "Send a tool call only when whole, so that it survives a takeover."
+    )
     max_answer: int = setting(64 << 20, "Most bytes in one job's event log.", least=1024)
     load_interval: float = setting(1.0, "Seconds between readings of an engine's load.", least=0.01)
     reserve_tokens: int = setting(256, "Most output tokens reserved when a job is admitted by memory.")

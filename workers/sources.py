@@ -11,7 +11,9 @@ from workers.engines.factory import launch_engine, open_engine
 from workers.settings import WorkerSettings
 
 
-def configured_engines(settings: WorkerSettings, builtin: BuiltinSettings, name: str) -> list[tuple[Engine, Placement]]:
+def configured_engines(
+    settings: WorkerSettings, builtin: BuiltinSettings, name: str
+) -> list[tuple[Engine, Placement]]:
     if settings.bridge:
         # A Procfile's types share their variables, so a bridge ignores the ones meant for other workers.
         return []
@@ -19,7 +21,9 @@ def configured_engines(settings: WorkerSettings, builtin: BuiltinSettings, name:
         raise SetupError("Give either --engine or --engine-cmd, not both.")
     if settings.engine_cmd:
         entry = _entry(settings, "", settings.model)
-        return [(launch_engine(settings.engine_cmd, engine_spec(entry, settings)), Placement(entry, name, name))]
+        return [
+            (launch_engine(settings.engine_cmd, engine_spec(entry, settings)), Placement(entry, name, name))
+        ]
     if not settings.engine:
         from workers.engines.builtin import BuiltinEngine
 
@@ -30,7 +34,9 @@ def configured_engines(settings: WorkerSettings, builtin: BuiltinSettings, name:
     for url in settings.engine:
         if not re.match(r"(https?|grpc)://[^/\s]", url):
             raise SetupError(f"--engine must start with http://, https:// or grpc://, and {url!r} does not.")
-    entries = list({plain_url(url): _entry(settings, url, settings.model) for url in settings.engine}.values())
+    entries = list(
+        {plain_url(url): _entry(settings, url, settings.model) for url in settings.engine}.values()
+    )
     return [
         (
             open_engine(engine_spec(entry, settings)),

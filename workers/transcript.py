@@ -13,7 +13,9 @@ from tasks.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_en
 from tasks.records import Job, Usage
 from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
 
-_PREAMBLE = frozenset(("message_start", "ping", "response.created", "response.queued", "response.in_progress"))
+_PREAMBLE = frozenset(
+    ("message_start", "ping", "response.created", "response.queued", "response.in_progress")
+)
 _LAST_EVENTS = frozenset(("message_stop", "response.completed", "response.incomplete"))
 _TOOL_PARTS = frozenset(("tool_use", "function_call", "custom_tool_call"))
 _EVENT_NAME = re.compile(r"[\w.:-]{0,100}", re.ASCII)
@@ -24,7 +26,9 @@ class TooLong(Exception):
 
 
 class Transcript:
-    def __init__(self, job: Job, body: Json, lines: list[bytes], *, hold_tools: bool, most_bytes: int) -> None:
+    def __init__(
+        self, job: Job, body: Json, lines: list[bytes], *, hold_tools: bool, most_bytes: int
+    ) -> None:
         self.lines = lines
         self.fragile = not can_be_continued(job.endpoint, body)
         self.started = False  # this attempt has had a token
@@ -79,7 +83,11 @@ class Transcript:
         part: Json = {"delta": {}} if self._job.endpoint == CHAT else {"text": ""}
         self._held = [(CHUNK, b"0", {"choices": [{"index": 0, **part, "finish_reason": reason}]})]
         prompt, completion = self._job.prompt_tokens, self._spent + self._tokens
-        self._usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        self._usage = {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+        }
         self._closed = self.stopped = True
 
     def close(self) -> Usage:
@@ -125,7 +133,9 @@ class Transcript:
             seam.feed("".join(map(text_of, choices)))
             if seam.stopped:
                 return self.end_with("stop")
-        if self.started and not (self._in_tool_call or (seam and seam.undecided) or all(self._finished.values())):
+        if self.started and not (
+            self._in_tool_call or (seam and seam.undecided) or all(self._finished.values())
+        ):
             self._release()
         return None
 

@@ -69,7 +69,11 @@ class Worker:
             for hosted in own:
                 if hosted.fatal:
                     raise hosted.fatal
-            late = [f"{each.nodes[0].info.url or each.placement.name} ({each.note})" for each in own if not each.revivals]
+            late = [
+                f"{each.nodes[0].info.url or each.placement.name} ({each.note})"
+                for each in own
+                if not each.revivals
+            ]
             if late and give_up_at and time.monotonic() > give_up_at:
                 raise SetupError(f"Not healthy after {wait:g} s: {'; '.join(late)}.")
 

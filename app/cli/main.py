@@ -33,7 +33,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        if cmd_name == "worker":
+        if cmd_name in ("web", "worker"):
             # Before anything that holds a socket, a lock or a thread is imported.
             importlib.import_module("gevent.monkey").patch_all()
         command: click.Command = importlib.import_module(f"app.cli.{cmd_name}").command

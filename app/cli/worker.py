@@ -3,7 +3,7 @@ import click
 from app.cli.options import with_settings
 from tasks.logs import configure_logs
 from tasks.settings import LogSettings, RedisSettings
-from tasks.store import Store
+from tasks.store import open_store
 from workers.builtin.settings import BuiltinSettings
 from workers.settings import WorkerSettings
 from workers.worker import Worker
@@ -11,10 +11,10 @@ from workers.worker import Worker
 
 @click.command("worker")
 @with_settings(worker=WorkerSettings, builtin=BuiltinSettings, redis=RedisSettings, logs=LogSettings)
-def command(worker: WorkerSettings, builtin: BuiltinSettings, redis: RedisSettings, logs: LogSettings) -> None:
+def command(
+    worker: WorkerSettings, builtin: BuiltinSettings, redis: RedisSettings, logs: LogSettings
+) -> None:
     """Run a worker: the built-in engine (--model), running engines (--engine), one to start (--engine-cmd),
     or those added through POST /workers (--bridge). SIGTERM drains it."""
     configure_logs(logs)
-    store = Store(redis)
-    store.check()
-    Worker(store, worker, builtin).run()
+    Worker(open_store(redis), worker, builtin).run()

@@ -1,0 +1,93 @@
+"""Who may call what. A route needs a key under /v1 and the admin key elsewhere, unless it says otherwise."""
+
+import hmac
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+from flask import current_app, g, request
+
+from app.api.errors import redis_unavailable
+from app.api.gateway import gateway
+from app.api.settings import is_loopback
+from app.intake.callers import ADMIN, Caller
+from tasks.apikeys import find_key, key_digest
+from tasks.errors import Refusal
+
+Level = Literal["public", "key", "admin"]
+View = TypeVar("View", bound=Callable[..., Any])
+
+
+def access(level: Level) -> Callable[[View], View]:
+    def mark(view: View) -> View:
+        view.access = level  # type: ignore[attr-defined]
+        return view
+
+    return mark
+
+
+def caller() -> Caller:
+    found: Caller = g.caller
+    return found
+
+
+def guard() -> None:
+    admin_key = gateway().settings.admin_key
+    if not admin_key:
+        _refuse_foreign_names()
+    view = current_app.view_functions.get(request.endpoint or "")
+    level = getattr(view, "access", "key" if request.path.startswith("/v1/") else "admin")
+    if level == "public":
+        return
+    if level == "admin" and not admin_key:
+        g.caller = ADMIN
+        return
+    g.caller = identify(_presented_key())
+    if level == "admin" and not g.caller.admin:
+        raise Refusal(403, "admin_key_required", "This route needs the admin key.")
+
+
+def identify(secret: str) -> Caller:
+    """Raises a 401 unless the key is good, or the gateway has no keys at all."""
+    state, digest = gateway(), key_digest(secret)
+    admin_key = state.settings.admin_key
+    if admin_key and hmac.compare_digest(digest, key_digest(admin_key)):
+        return ADMIN
+    if secret or not admin_key:
+        if state.hub.redis_away:
+            raise redis_unavailable()
+        key, any_exists = find_key(state.store, digest)
+        if key or not (admin_key or any_exists):
+            return Caller(key)
+    if secret:
+        raise Refusal(401, "invalid_api_key", "The API key is unknown or has been revoked.")
+    raise Refusal(401, "missing_api_key", "Send an API key, as `Authorization: Bearer KEY` or `x-api-key`.")
+
+
+def _presented_key() -> str:
+    environ = request.environ
+    scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
+    secret: str = token if scheme.lower() == "bearer" else environ.get("HTTP_X_API_KEY", "")
+    return secret.strip()
+
+
+def _refuse_foreign_names() -> None:
+    """Without a key, any web page could reach a loopback gateway by a form post or by DNS rebinding."""
+    allowed = {_split(each)[0] for each in gateway().settings.allow_host}
+    name, port = _split(request.environ.get("HTTP_HOST", "localhost"))
+    if not is_loopback(name) and name not in allowed:
+        raise _foreign("Host", name)
+    if (origin := request.environ.get("HTTP_ORIGIN")) is not None:
+        origin_name, origin_port = _split(origin)
+        if origin_name not in allowed and not (is_loopback(origin_name) and origin_port == port):
+            raise _foreign("Origin", origin_name)
+
+
+def _split(address: str) -> tuple[str, str]:
+    place = address.lower().rpartition("://")[2].rstrip("/")
+    name, colon, port = place.rpartition(":")
+    return (name, port) if colon and port.isdigit() else (place, "")
+
+
+def _foreign(header: str, name: str) -> Refusal:
+    text = f"The {header} {name[:100]!r} is foreign to this gateway. Allow it with --allow-host, or set an admin key."
+    return Refusal(403, "foreign_" + header.lower(), text)

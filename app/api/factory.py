@@ -1,0 +1,34 @@
+"""Builds the Flask app of one web process."""
+
+from typing import Any
+
+from flask import Flask
+
+from app.api import health, inference, jobs
+from app.api.access import guard
+from app.api.errors import handle_errors
+from app.api.gateway import Gateway
+from app.api.hub import Hub
+from app.api.server import stream_capacity
+from app.api.settings import GatewaySettings
+from app.intake.intake import Intake
+from app.intake.settings import QueueSettings
+from tasks.settings import RedisSettings
+from tasks.store import Store
+
+
+def create_app(*settings: Any) -> Flask:
+    """Takes one object of each class in WEB_SETTINGS. The process must be patched by gevent."""
+    by_class = {type(each): each for each in settings}
+    store = Store(by_class[RedisSettings])
+    hub = Hub(store, stream_capacity(by_class[GatewaySettings]))
+    app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
+    app.extensions["inferq"] = Gateway(
+        by_class[GatewaySettings], store, Intake(store, by_class[QueueSettings]), hub, by_class
+    )
+    app.before_request(guard)
+    handle_errors(app)
+    for module in (health, inference, jobs):
+        app.register_blueprint(module.blueprint)
+    hub.start()
+    return app

@@ -1,0 +1,32 @@
+"""What the views of one web process share."""
+
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from flask import current_app
+
+from app.api.hub import Hub
+from app.api.settings import GatewaySettings
+from app.intake.intake import Intake
+from tasks.store import Store
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Gateway:
+    settings: GatewaySettings
+    store: Store
+    intake: Intake
+    hub: Hub
+    all_settings: dict[type, Any]
+
+    def settings_of(self, cls: type[S]) -> S:
+        """Any class of WEB_SETTINGS in app/cli/web.py, as loaded."""
+        found: S = self.all_settings[cls]
+        return found
+
+
+def gateway() -> Gateway:
+    found: Gateway = current_app.extensions["inferq"]
+    return found

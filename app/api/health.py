@@ -1,0 +1,26 @@
+from flask import Blueprint, Response
+
+from app.api.access import access
+from app.api.errors import json_response, redis_unavailable
+from app.api.gateway import gateway
+from tasks.errors import Refusal
+from tasks.fleet import any_ready
+
+blueprint = Blueprint("health", __name__)
+
+
+@blueprint.get("/health")
+@access("public")
+def health() -> Response:
+    return json_response({"status": "ok"})
+
+
+@blueprint.get("/ready")
+@access("public")
+def ready() -> Response:
+    state = gateway()
+    if state.hub.redis_away:
+        raise redis_unavailable()
+    if not any_ready(state.store):
+        raise Refusal(503, "no_healthy_node", "No node is healthy.", retry_after=1)
+    return json_response({"status": "ready"})

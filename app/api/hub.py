@@ -1,0 +1,145 @@
+"""A web process's one subscription, fanned out to its open responses. Frames are only a hint."""
+
+import secrets
+from collections import deque
+from contextlib import suppress
+
+import gevent
+import redis
+from gevent.event import Event
+
+from tasks.errors import Refusal, SetupError
+from tasks.eventlog import Frame, read_frames
+from tasks.logs import get_logger
+from tasks.store import ScriptCall, Store, ms
+
+log = get_logger(__name__)
+
+_TICK = 0.5
+_RECONNECT = 0.1
+# Beyond this a reader is slow, and reads the log at its own pace.
+_MAILBOX_BYTES = 128 << 10
+_MOST_OWED = 100_000
+
+
+class Mailbox:
+    def __init__(self, name: str, most_bytes: int) -> None:
+        self.name = name
+        self.missed = False  # frames may have been lost
+        self.ready = Event()
+        self._frames: list[Frame] = []
+        self._size, self._most_bytes = 0, most_bytes
+
+    def put(self, frame: Frame) -> None:
+        self._size += sum(map(len, frame.lines)) + 64
+        if self._size > self._most_bytes:
+            self._frames, self._size, self.missed = [], 0, True
+        else:
+            self._frames.append(frame)
+        self.ready.set()
+
+    def take(self) -> list[Frame]:
+        frames, self._frames, self._size = self._frames, [], 0
+        self.ready.clear()
+        return frames
+
+
+class Hub:
+    def __init__(self, store: Store, capacity: int) -> None:
+        self.id = secrets.token_hex(6)
+        self.store = store
+        self.open_count = 0
+        self._capacity = capacity
+        self._mailboxes: dict[str, list[Mailbox]] = {}
+        self._owed: deque[ScriptCall] = deque(maxlen=_MOST_OWED)
+        self._subscribed = Event()
+        self._broken = False
+
+    def start(self) -> None:
+        gevent.spawn(self._listen)
+        gevent.spawn(self._tick)
+        self._subscribed.wait(1)
+
+    @property
+    def redis_away(self) -> bool:
+        """Known without asking, so that a request need not wait out a timeout to learn it."""
+        return self.store.away or self._broken
+
+    def open(self, name: str, most_bytes: int = _MAILBOX_BYTES) -> Mailbox:
+        if self.open_count >= self._capacity:
+            raise Refusal(
+                503, "gateway_full", "This gateway has as many open responses as it can hold.", retry_after=1
+            )
+        mailbox = Mailbox(name, most_bytes)
+        self._mailboxes.setdefault(name, []).append(mailbox)
+        self.open_count += 1
+        return mailbox
+
+    def close(self, mailbox: Mailbox) -> bool:
+        """Returns whether it was the last one of its name."""
+        others = self._mailboxes[mailbox.name]
+        others.remove(mailbox)
+        self.open_count -= 1
+        if not others:
+            del self._mailboxes[mailbox.name]
+        return not others
+
+    def owe(self, call: ScriptCall) -> None:
+        """Run a script now or, if Redis is away, when it is back."""
+        if not self.store.away:
+            with suppress(redis.RedisError):
+                self.store.execute(call)
+                return
+        self._owed.append(call)
+
+    def _listen(self) -> None:
+        connection = self.store.dedicated_connection()
+        while True:
+            try:
+                connection.send_command("SUBSCRIBE", self.store.key("gateway", self.id))
+                connection.read_response()
+                self._subscribed.set()
+                self._broken = False
+                for mailbox in (each for named in self._mailboxes.values() for each in named):
+                    mailbox.missed = True
+                    mailbox.ready.set()
+                self._relay(connection)
+            except redis.RedisError as error:
+                # Once is no outage: Redis drops a subscriber that falls behind.
+                if not self._subscribed.is_set() and not self._broken:
+                    log.warning("redis.away", error=str(error))
+                    self._broken = True
+                self._subscribed.clear()
+                connection.disconnect()
+                gevent.sleep(_RECONNECT)
+
+    def _relay(self, connection: redis.Connection) -> None:
+        pinged = False
+        while True:
+            try:
+                message = connection.read_response(disconnect_on_error=False)  # type: ignore[no-untyped-call]
+            except redis.TimeoutError:
+                if pinged:
+                    raise
+                connection.send_command("PING")  # type: ignore[no-untyped-call]
+                pinged = True
+                continue
+            pinged = False
+            if message[0] == b"message":
+                for name, frame in read_frames(message[2]):
+                    for mailbox in self._mailboxes.get(name, ()):
+                        mailbox.put(frame)
+
+    def _tick(self) -> None:
+        """Shows that this gateway is alive and sweeps, so that its jobs time out with no clock and no worker."""
+        while True:
+            gevent.sleep(_RECONNECT if self.store.away else _TICK)
+            if not (self._mailboxes or self._owed or self.store.away):
+                continue
+            with suppress(redis.RedisError, SetupError):
+                for _ in range(64):
+                    if not self.store.run("sweep", interval=ms(_TICK), gateway=self.id):
+                        break
+                while self._owed:
+                    self.store.execute(self._owed[0])
+                    self._owed.popleft()

@@ -1,0 +1,160 @@
+"""/v1/jobs: jobs that outlive their client, and a way back to any job."""
+
+from contextlib import suppress
+from typing import Annotated, Any
+
+import msgspec
+from flask import Blueprint, Response, request
+
+from app.api.access import caller
+from app.api.errors import json_response
+from app.api.follower import ClientGone, Follower
+from app.api.gateway import gateway
+from app.api.inference import accept
+from app.api.inputs import (
+    client_socket,
+    engine_headers,
+    idempotency_key,
+    number,
+    query_int,
+    read_body,
+    read_form,
+)
+from app.api.jobview import job_summary, job_view
+from app.api.replies import event_stream
+from app.intake.bodies import invalid
+from app.intake.intake import Order
+from tasks import jobs
+from tasks.engine import ENDPOINTS
+from tasks.errors import Refusal
+from tasks.records import STATUSES, Job, Priority
+
+blueprint = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
+
+LONGEST_POLL = 600
+_MOST_METADATA = 4096
+# A filtered listing looks at no more jobs than this for one page.
+_MOST_SCANNED = 2000
+
+
+class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
+    endpoint: str
+    body: dict[str, Any]
+    priority: Priority | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0.01, le=7 * 86400)] | None = None
+    webhook_url: Annotated[str, msgspec.Meta(max_length=2048)] | None = None
+    metadata: dict[str, Any] | None = None
+
+
+@blueprint.post("")
+def create() -> Response:
+    asked = read_form(JobRequest, read_body())
+    if asked.endpoint not in ENDPOINTS:
+        raise invalid("endpoint", f"`endpoint` must be one of {', '.join(ENDPOINTS)}.")
+    if len(msgspec.json.encode(asked.metadata)) > _MOST_METADATA:
+        raise invalid("metadata", f"`metadata` takes {_MOST_METADATA} bytes of JSON at most.")
+    order = Order(
+        kind="job",
+        raw=msgspec.json.encode(asked.body),
+        caller=caller(),
+        headers=engine_headers(),
+        idempotency_key=idempotency_key(),
+        **msgspec.structs.asdict(asked),
+    )
+    return _accepted(accept(gateway(), order).job)
+
+
+@blueprint.get("")
+def index() -> Response:
+    store, limit = gateway().store, query_int("limit", 20, 100, least=1)
+    status, model, after = (request.args.get(name) for name in ("status", "model", "after"))
+    if status and status not in STATUSES:
+        raise invalid("status", f"`status` must be one of {', '.join(STATUSES)}.")
+    owner = None if caller().admin else caller().owner
+    before = visible_job(after).seq if after else None
+    found: list[Job] = []
+    scanned: list[Job] = []
+    while len(found) <= limit and len(scanned) < _MOST_SCANNED:
+        page = jobs.list_jobs(store, owner, 200 if status or model else limit + 1, before)
+        if not page:
+            break
+        found += (
+            job for job in page if (status or job.status, model or job.model) == (job.status, job.model)
+        )
+        scanned += page
+        before = page[-1].seq
+    shown, cut_short = found[:limit], len(found) <= limit and len(scanned) >= _MOST_SCANNED
+    last = scanned if cut_short else shown
+    return json_response(
+        {
+            "object": "list",
+            "data": [job_summary(job) for job in shown],
+            "first_id": shown[0].id if shown else None,
+            "last_id": last[-1].id if last else None,
+            "has_more": len(found) > limit or cut_short,
+        }
+    )
+
+
+@blueprint.get("/<job_id>")
+def show(job_id: str) -> Response:
+    wait = number("wait", request.args.get("wait"), 0, LONGEST_POLL)
+    job = visible_job(job_id)
+    if wait and not job.ended:
+        wait_for_end(job, min(wait, gateway().settings.padding() or wait))
+        job = visible_job(job_id)
+    return json_response(job_view(gateway().store, job))
+
+
+@blueprint.get("/<job_id>/events")
+def events(job_id: str) -> Response:
+    # A browser that reconnects keeps its URL and adds the header, so the header wins.
+    after = number("Last-Event-ID", request.headers.get("Last-Event-ID"), query_int("after", 0, 10**9), 10**9)
+    job, state = visible_job(job_id), gateway()
+    follower = Follower(state.hub, job.id, client_socket(), live=True, after=int(after), owns_job=False)
+    try:
+        follower.begin(job, read=True)
+        return event_stream(follower, follower.wait(0), state.settings.keepalive, numbered=True)
+    except ClientGone:
+        follower.close()
+        return Response(status=499)
+    except BaseException:
+        follower.close()
+        raise
+
+
+@blueprint.post("/<job_id>/cancel")
+def cancel(job_id: str) -> Response:
+    job, store = visible_job(job_id), gateway().store
+    return json_response(job_view(store, jobs.cancel(store, job.id) or job))
+
+
+@blueprint.post("/<job_id>/retry")
+def retry(job_id: str) -> Response:
+    intake = gateway().intake
+    job = intake.retry(visible_job(job_id), caller())
+    intake.durability.wait()
+    return _accepted(job)
+
+
+def visible_job(job_id: str) -> Job:
+    job = jobs.get_job(gateway().store, job_id)
+    if job is None or not caller().may_see(job.owner):
+        raise Refusal(404, "job_not_found", f"There is no job {job_id[:100]!r}, or it is no longer kept.")
+    return job
+
+
+def wait_for_end(job: Job, seconds: float) -> None:
+    follower = Follower(gateway().hub, job.id, client_socket(), live=False, owns_job=False)
+    try:
+        follower.begin(job, read=True)
+        with suppress(ClientGone, Refusal):
+            follower.wait(seconds)
+    finally:
+        follower.close()
+
+
+def _accepted(job: Job) -> Response:
+    response = json_response(job_view(gateway().store, job), 202)
+    response.headers.update({"x-request-id": job.id, "Location": f"/v1/jobs/{job.id}"})
+    return response

@@ -1,0 +1,112 @@
+"""Runs the gateway on gunicorn's gevent worker."""
+
+import resource
+import socket
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import gevent
+from gunicorn.app.base import BaseApplication
+from gunicorn.workers.ggevent import GeventWorker
+
+from app.api.settings import GatewaySettings
+from tasks.errors import SetupError
+
+# Connections beyond the open responses, so that /health and refusals get through.
+_SPARE_CONNECTIONS = 1000
+_SPARE_FILES = 64
+# Longer than the 60 s of common load balancers, so that they are the ones to close.
+_IDLE_SECONDS = 75
+_LAST_CHANCE = 0.5
+# A client that neither sends nor reads for this long, when it should, has gone.
+_STUCK_CLIENT = 120
+
+
+class Worker(GeventWorker):  # type: ignore[misc]
+    """Closes idle connections when it stops; gunicorn's own waits out the whole graceful time for them."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._idle: dict[Any, gevent.Timeout] = {}
+
+    @contextmanager
+    def timeout_ctx(self) -> Iterator[None]:
+        me = gevent.getcurrent()
+        with gevent.Timeout(self.cfg.keepalive if self.alive else _LAST_CHANCE, False) as self._idle[me]:
+            try:
+                yield
+            finally:
+                del self._idle[me]
+
+    def handle_request(self, listener_name: Any, req: Any, sock: socket.socket, addr: Any) -> None:
+        sock.settimeout(_STUCK_CLIENT)
+        super().handle_request(listener_name, req, sock, addr)
+
+    def handle_exit(self, sig: int, frame: Any) -> None:
+        super().handle_exit(sig, frame)
+        gevent.spawn_later(_LAST_CHANCE, self._close_idle)
+
+    def _close_idle(self) -> None:
+        def expire(waiter: Any) -> None:
+            if waiter in self._idle:
+                waiter.throw(self._idle[waiter])
+
+        for waiter in list(self._idle):
+            gevent.get_hub().loop.run_callback(expire, waiter)
+
+
+class _Server(BaseApplication):  # type: ignore[misc]
+    def __init__(self, options: dict[str, Any], make_app: Callable[[], Any]) -> None:
+        self._options, self._make_app = options, make_app
+        super().__init__()
+
+    def load_config(self) -> None:
+        for name, value in self._options.items():
+            if name in self.cfg.settings:
+                self.cfg.set(name, value)
+
+    def load(self) -> Any:
+        return self._make_app()
+
+
+def stream_capacity(settings: GatewaySettings) -> int:
+    """Raise the limit on open files as far as needed, and say how many open responses fit under it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = settings.max_streams + _SPARE_CONNECTIONS + _SPARE_FILES
+    for limit in (wanted, hard, 10240):  # the last is macOS's own ceiling
+        if soft != resource.RLIM_INFINITY and soft < limit <= wanted:
+            try:
+                resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+                soft = limit
+            except (ValueError, OSError):
+                continue
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return settings.max_streams
+    return min(settings.max_streams, (soft - _SPARE_FILES) * 9 // 10)
+
+
+def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
+    """`make_app` runs in each web process, after gevent has patched it."""
+    host = settings.bind_host().strip("[]")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        socket.create_server((host, settings.port), family=family).close()
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0].lower()
+        raise SetupError(
+            f"Cannot listen on {host}:{settings.port}: {cause}. Choose another with --port."
+        ) from None
+    options = {
+        "bind": f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}",
+        "workers": settings.processes,
+        "worker_class": f"{__name__}.Worker",
+        "worker_connections": stream_capacity(settings) + _SPARE_CONNECTIONS,
+        "backlog": 4096,
+        "keepalive": _IDLE_SECONDS,
+        "graceful_timeout": settings.web_drain_timeout,
+        "control_socket_disable": True,
+        "loglevel": "warning",
+        "proc_name": "inferq web",
+    }
+    _Server(options, make_app).run()

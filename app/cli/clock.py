@@ -1,0 +1,33 @@
+from typing import Any
+
+import click
+
+from app.cli.options import with_settings
+from app.clock.settings import ClockSettings
+from app.scaling.settings import PlannerSettings
+from tasks.logs import configure_logs
+from tasks.settings import LogSettings, RedisSettings
+
+CLOCK_SETTINGS: dict[str, type] = {
+    "clock": ClockSettings,
+    "planner": PlannerSettings,
+    "redis": RedisSettings,
+    "logs": LogSettings,
+}
+
+
+@click.command("clock")
+@with_settings(**CLOCK_SETTINGS)
+def command(**settings: Any) -> None:
+    """Run health checks, expiry, the planner and chores. Several clocks may run; one leads."""
+    from app.clock import expire, probe
+    from app.clock.clock import Clock
+    from tasks.store import open_store
+
+    configure_logs(settings["logs"])
+    store = open_store(settings["redis"])
+    duties = [
+        expire.duty(store),
+        probe.duty(store, settings["clock"]),
+    ]
+    Clock(store, settings["clock"], duties).run()

@@ -1,0 +1,78 @@
+"""Runs duties on APScheduler while this clock leads.
+
+Redis decides who leads, by a lease. A leader stops starting duties before its lease can have ended.
+"""
+
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+import redis
+from apscheduler.executors.pool import ThreadPoolExecutor
+from apscheduler.schedulers.background import BackgroundScheduler
+
+from app.clock.duty import Duty
+from app.clock.settings import ClockSettings
+from tasks.lease import CLOCK_LEASE, Lease
+from tasks.logs import get_logger
+from tasks.store import OUTAGES, Store
+
+log = get_logger(__name__)
+
+
+class Clock:
+    def __init__(
+        self, store: Store, settings: ClockSettings, duties: Sequence[Duty], always: Sequence[Duty] = ()
+    ) -> None:
+        """`always` are the duties that every clock runs, leading or not."""
+        self._lease = Lease(store, CLOCK_LEASE, settings.clock_lease, f"{socket.gethostname()}-{os.getpid()}")
+        self._leading = False
+        self._always = [Duty("lead", settings.clock_lease / 6, self._renew), *always]
+        self._duties = duties
+
+    def run(self) -> None:
+        stop = threading.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: stop.set())
+        # A pass that is still running when the next is due is ordinary, and no cause for a warning.
+        logging.getLogger("apscheduler").setLevel(logging.ERROR)
+        threads = ThreadPoolExecutor(len(self._always) + len(self._duties))
+        scheduler = BackgroundScheduler(executors={"default": threads}, timezone=UTC)
+        for duty in (*self._always, *self._duties):
+            scheduler.add_job(
+                self._guarded(duty, led=duty in self._duties),
+                "interval",
+                seconds=duty.interval,
+                next_run_time=datetime.now(UTC),
+                coalesce=True,
+                misfire_grace_time=None,
+            )
+        scheduler.start()
+        log.info("clock.started")
+        stop.wait()
+        scheduler.shutdown()
+        with suppress(redis.RedisError):
+            self._lease.release()
+
+    def _renew(self) -> None:
+        leading = self._lease.renew()
+        if leading != self._leading:
+            log.info("clock.leading" if leading else "clock.following")
+        self._leading = leading
+
+    def _guarded(self, duty: Duty, *, led: bool) -> Callable[[], None]:
+        def run() -> None:
+            try:
+                if self._lease.held or not led:
+                    duty.run()
+            except OUTAGES as error:
+                log.debug("duty.skipped", duty=duty.name, error=str(error))
+            except Exception:
+                log.exception("duty.failed", duty=duty.name)
+
+        return run

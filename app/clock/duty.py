@@ -1,0 +1,14 @@
+from collections.abc import Callable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Duty:
+    """One bounded pass that the leading clock runs every `interval` seconds, in a thread of its own.
+
+    It must be harmless to run twice at once, as it may be when the lead changes.
+    """
+
+    name: str
+    interval: float
+    run: Callable[[], object]

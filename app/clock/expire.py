@@ -1,0 +1,18 @@
+"""Expires silent nodes and overdue jobs, and takes back attempts that nobody runs."""
+
+from app.clock.duty import Duty
+from tasks.store import Store, ms
+
+_INTERVAL = 0.25
+# What scripts are told, so that a busy machine is not taken for an absent Redis.
+_PROMISED_INTERVAL = 0.5
+_MOST_PASSES = 200
+
+
+def duty(store: Store) -> Duty:
+    def run() -> None:
+        for _ in range(_MOST_PASSES):
+            if not store.run("sweep", interval=ms(_PROMISED_INTERVAL)):
+                return
+
+    return Duty("expire", _INTERVAL, run)

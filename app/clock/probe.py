@@ -1,0 +1,23 @@
+"""Sends health probes through each node's own queue, so a pass proves the consumer as well as the engine."""
+
+from app.clock.duty import Duty
+from app.clock.settings import ClockSettings
+from tasks.store import Store, ms
+
+_MOST_PASSES = 200
+
+
+def duty(store: Store, settings: ClockSettings) -> Duty:
+    rules = {
+        "interval": ms(settings.health_interval),
+        "timeout": ms(settings.health_timeout),
+        "failures": settings.health_failures,
+        "successes": settings.health_successes,
+    }
+
+    def run() -> None:
+        for _ in range(_MOST_PASSES):
+            if not store.run("probe", **rules):
+                return
+
+    return Duty("probe", min(0.5, settings.health_interval / 2, settings.health_timeout / 2), run)

@@ -1,0 +1,38 @@
+"""Who sends a job, and what they may do."""
+
+from dataclasses import dataclass
+
+from tasks.apikeys import ApiKey
+from tasks.errors import Refusal
+from tasks.records import DEFAULT_OWNER, PRIORITIES, Priority
+
+
+@dataclass(frozen=True)
+class Caller:
+    key: ApiKey | None = None  # None: the admin, or anybody while the gateway has no keys
+
+    @property
+    def admin(self) -> bool:
+        return self.key is None
+
+    @property
+    def owner(self) -> str:
+        return self.key.id if self.key else DEFAULT_OWNER
+
+    def may_see(self, owner: str) -> bool:
+        return self.admin or owner == self.owner
+
+    def may_use(self, model: str) -> bool:
+        return not (self.key and self.key.models) or model in self.key.models
+
+    def priority(self, asked: Priority | None, usual: Priority) -> Priority:
+        """A class that was asked for must be allowed; the usual one is lowered to what is."""
+        highest = self.key.highest if self.key else PRIORITIES[0]
+        if asked and PRIORITIES.index(asked) < PRIORITIES.index(highest):
+            raise Refusal(
+                403, "priority_not_allowed", f"This key's highest class is {highest}.", param="priority"
+            )
+        return asked or max(usual, highest, key=PRIORITIES.index)
+
+
+ADMIN = Caller()
