@@ -127,7 +127,7 @@ def foresight(requests: Sequence[Request], hardware: Hardware, seconds: float, s
 
 
 def size_nodes(requests: Sequence[Request], seconds: float) -> Hardware:
-    """Nodes of such a speed that the busiest minute needs PEAK_NODES of them: one fewer could not keep up."""
+    """Nodes so fast that the busiest minute needs PEAK_NODES of them: one fewer could not keep up."""
     base = Hardware()
     scale = (PEAK_NODES - 0.5) * base.slots / max(busy_slots(requests, base, seconds, 60))
     return dataclasses.replace(
@@ -156,7 +156,7 @@ def compare(trace: Sequence[Request], swell: str, seconds: float, seed: int) -> 
     print(f"\n{swell}: {SWELLS[swell]}")
     print(
         f"{len(requests):,} requests; a node has {hardware.slots} slots, prefills {1 / hardware.prefill_pace:,.0f}"
-        f" tokens/s and, when full, sends a token every {hardware.decode_pace * 1000:.0f} ms"
+        f" tokens/s and, when full, a token takes {hardware.decode_pace * 1000:.0f} ms"
     )
     print(f"{'':18}{'within 2 s':>11}{'p99 s':>8}{'node-hours':>12}{'ratio':>7}{'peak':>6}{'changes':>9}")
     for name, result in results.items():

@@ -10,7 +10,7 @@ from app.scaling.scaler import Scaler
 from app.scaling.settings import ScalerSettings
 from tasks.logs import configure_logs, get_logger
 from tasks.settings import LogSettings, RedisSettings, to_env
-from tasks.store import Store
+from tasks.store import open_store
 
 log = get_logger(__name__)
 
@@ -33,6 +33,5 @@ def command(scaler: ScalerSettings, redis: RedisSettings, logs: LogSettings) -> 
         return
     os.environ.update(to_env(redis, logs))  # so that local workers find the Redis that a flag named
     provider = load_provider(name, scaler)
-    store = Store(redis)
-    store.check()
+    store = open_store(redis)
     Scaler(store, name, provider, scaler).serve(stop)

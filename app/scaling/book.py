@@ -30,6 +30,7 @@ from tasks.store import Store, ms
 T = TypeVar("T")
 
 KEPT_DECISIONS = 1000
+BY_HAND = "set by hand"
 
 
 class Plan(Struct):

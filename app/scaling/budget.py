@@ -35,7 +35,7 @@ def share(claims: Sequence[Claim], budget: int) -> list[int]:
             left -= claims[index].gpus
 
     fill(lambda claim: claim.floor)
-    # A prefill pool is of no use without its decode pool, so a model gets its first workers together or not at all.
+    # Prefill is of no use without decode, so a model gets its first workers together or not at all.
     unserved = set()
     holders_first = sorted(claims, key=lambda claim: not claim.held)
     for model in dict.fromkeys(claim.model for claim in holders_first if claim.live):

@@ -49,9 +49,12 @@ class Declaration(msgspec.Struct, frozen=True):
 
 def parse_spec(data: Any) -> ModelSpec:
     try:
-        spec = msgspec.convert(data, ModelSpec)
+        return check_spec(msgspec.convert(data, ModelSpec))
     except msgspec.ValidationError as error:
         raise invalid(f"The declaration is not valid: {error}.") from None
+
+
+def check_spec(spec: ModelSpec) -> ModelSpec:
     if not spec.pools:
         raise invalid("A declaration needs at least one pool.")
     for role, pool in spec.pools.items():

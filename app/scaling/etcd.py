@@ -1,4 +1,4 @@
-"""The handshake's board on etcd, under `v1/{namespace}/planner/`. Import this module only when etcd is used."""
+"""The handshake's board on etcd, under `v1/{namespace}/planner/`. Import it only when etcd is used."""
 
 import contextlib
 import os

@@ -122,7 +122,7 @@ class Coordinator(_Party):
             return "unchanged"
         if not (last.acknowledged or self._waited_enough(last.id)):
             return "skipped"
-        # Past the acknowledged id too: if the last id was lost, an old acknowledgement must not cover this one.
+        # Past the acknowledged id too, so that an old acknowledgement cannot cover it if the id was lost.
         values = {DECISION_ID: str(max(last.id, last.scaled_id) + 1)}
         values |= {COUNT_KEYS[role]: str(count) for role, count in counts.items()}
         if not self.board.write(self.namespace, values, {DECISION_ID: self._values.get(DECISION_ID)}):

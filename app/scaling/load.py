@@ -43,7 +43,7 @@ class Load(Struct, frozen=True):
     active_at: float = 0.0  # when a job last arrived, waited or ran
 
     def forecast(self, seconds: float) -> float:
-        """The rate when a worker that is asked for now arrives. Only growth is extrapolated, and by half at most."""
+        """The rate so many seconds from now. Only growth is extrapolated, and by half at most."""
         return self.rate + min(max(0.0, self.growth) * seconds, self.rate / 2)
 
 

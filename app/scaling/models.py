@@ -1,4 +1,4 @@
-"""Declaring and removing models, and setting their counts by hand."""
+"""What an operator does to models: declaring, removing, and setting their counts by hand."""
 
 import hashlib
 import re
@@ -17,6 +17,7 @@ from tasks.engine import Role
 from tasks.errors import Refusal
 from tasks.jobs import unknown_model
 from tasks.records import ROLES
+from tasks.routing import Policy
 from tasks.store import Store
 
 MOST_MODELS = 500
@@ -45,6 +46,7 @@ def declare(store: Store, model: str, spec: ModelSpec, *, from_up: bool = False)
     if old := known.get(model):
         dropped = {role: replace(pool, min=0, max=0) for role, pool in old.spec.pools.items()}
         spec = replace(spec, pools=dropped | spec.pools)
+        from_up = from_up or (old.from_up and not spec.engine_cmd)
     declaration = Declaration(model, spec, _claim_namespace(store, model), from_up)
     _save(store, declaration)
     for role, count in book.pins(store, model).items():
@@ -81,6 +83,18 @@ def forget(store: Store, board: Board, declaration: Declaration) -> None:
         ("HDEL", book.key(store, "removed"), declaration.model),
     )
     models.remove_model(store, declaration.model)
+
+
+def drop_alias(store: Store, name: str) -> None:
+    if not models.remove_alias(store, name):
+        raise Refusal(404, "alias_not_found", f"There is no alias {name!r}.")
+
+
+def choose_policy(store: Store, model: str, policy: Policy | None, role: Role) -> dict[Role, str]:
+    """Returns the policies that are in force then."""
+    if not models.set_policy(store, model, policy, role) or not (changed := models.get_model(store, model)):
+        raise unknown_model(store, model)
+    return {each: changed.policy(each) for each in ROLES}
 
 
 def only_model(store: Store) -> str:
@@ -129,7 +143,7 @@ def unpin(store: Store, model: str) -> None:
 def declare_local(
     store: Store, model: str | None, limits: Mapping[Role, tuple[int, int]], gpus: int = 1
 ) -> None:
-    """For `inferq up`: each role's minimum and maximum. Without an id, the scaler asks a first worker for it."""
+    """For `inferq up`, with each role's minimum and maximum. Without an id, a first worker tells it."""
     pools: Any = {role: {"min": least, "max": most, "gpus": gpus} for role, (least, most) in limits.items()}
     spec = parse_spec({"pools": pools})
     forget_local(store)

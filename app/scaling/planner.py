@@ -27,7 +27,6 @@ from tasks.store import Store
 
 log = get_logger(__name__)
 
-BY_HAND = "set by hand"
 FULL = 0.9  # of a pool's slots, from which jobs wait for it
 LONGEST_REMOVAL = 600.0  # seconds after which a removed model is forgotten, acknowledged or not
 
@@ -60,7 +59,7 @@ class Planner:
         self._problem: str | None = None
 
     def tick(self) -> None:
-        """Cheap enough to call often. It plans when that is due, when nudged, or when a job needs a sleeping model."""
+        """Cheap to call often. It plans when due, when nudged, or when a job needs a sleeping model."""
         store = self._store
         lines = (("EXISTS", store.key("line", model)) for model in self._sleeping)
         if any(store.execute(("GETDEL", book.key(store, "nudge")), *lines)) or time.monotonic() >= self._due:
@@ -143,7 +142,7 @@ class Planner:
                 if model.coordinator.state.counts[role] != UNSET:
                     model.advice[role] = Advice(0, 0, "the model was removed")
             elif role in model.pins:
-                model.advice[role] = Advice(model.pins[role], model.pins[role], BY_HAND)
+                model.advice[role] = Advice(model.pins[role], model.pins[role], book.BY_HAND)
             elif pool.max is not None:
                 model.advice[role] = advice
 
@@ -223,9 +222,8 @@ class Planner:
                 gone or now - declaration.removed > LONGEST_REMOVAL
             ) and declaration.model not in models.declared(store):
                 models.forget(store, self._board, declaration)
-        elif not state.gauge.load.backlog and not all(advice.count for advice in model.advice.values()):
-            if any(pool.max and not state.counts.get(role) for role, pool in declaration.spec.pools.items()):
-                self._sleeping.append(declaration.model)
+        elif not state.gauge.load.backlog and 0 in (advice.count for advice in model.advice.values()):
+            self._sleeping.append(declaration.model)
 
     def _record(self, now: float, model: _Model, roles: list[Role], decision_id: int | None) -> None:
         reasons = [

@@ -166,7 +166,7 @@ def _follow_starts(now: float, limits: Limits, supply: Supply, memory: Memory) -
 
 
 def _remember(now: float, need: int, limits: Limits, desired: int, memory: Memory) -> Memory:
-    """A pool shrinks once it has been too large for the whole delay, to the highest need of its second half."""
+    """A pool that was too large for the whole delay shrinks to the highest need of its second half."""
     needs = [(at, old) for at, old in memory.needs if old > need and now - at < limits.scale_down_delay / 2]
     tight_at = now if need >= desired or memory.tight_at is None else memory.tight_at
     return replace(memory, needs=(*needs, (now, need)), tight_at=tight_at)

@@ -74,7 +74,7 @@ class Reconciler:
     def run(
         self, pools: Sequence[Pool], wanted: Mapping[str, int], workers: Mapping[str, Sequence[Worker]]
     ) -> tuple[Inventory, dict[str, PoolReport]]:
-        """`wanted`, `workers` and the reports are by type. A pool that `wanted` leaves out keeps its count."""
+        """All mappings are by type. A pool that `wanted` leaves out keeps its count."""
         inventory = self._provider.read(pools)
         now = self._clock()
         settled = self._settled(now, inventory)
@@ -109,7 +109,7 @@ class Reconciler:
         return inventory, reports
 
     def _settled(self, now: float, inventory: Inventory) -> bool:
-        """Whether the inventory shows the last request. Acting on an older one would count a deletion twice."""
+        """Whether the inventory shows the last request. An older one would have a deletion count twice."""
         shown = inventory.settled
         if request := self._submitted:
             staying = {member.id for member in inventory.members if member.status != "deleting"}

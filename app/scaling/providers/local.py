@@ -122,7 +122,7 @@ class LocalProvider:
         if not declaration.from_up:
             # Emptied rather than removed, or a .env file would set them again.
             env |= {"INFERQ_ENGINE": "", "INFERQ_BRIDGE": "", "INFERQ_MODEL": declaration.model}
-            env["INFERQ_ENGINE_CMD"] = declaration.spec.engine_cmd or ""
+            env["INFERQ_ENGINE_CMD"] = (declaration.spec.engine_cmd or "").replace("{role}", pool.role)
         if declaration.spec.slots:
             env["INFERQ_SLOTS"] = str(declaration.spec.slots)
         if gpus:

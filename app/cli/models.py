@@ -1,0 +1,158 @@
+from collections.abc import Callable
+from typing import Any, get_args
+
+import click
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from app.cli.options import with_settings
+from app.scaling import models
+from app.scaling.declaration import parse_spec
+from app.scaling.status import describe_models
+from tasks.engine import Role
+from tasks.models import list_aliases, set_alias
+from tasks.records import ROLES, Alias
+from tasks.routing import Policy
+from tasks.settings import RedisSettings
+from tasks.store import open_store
+
+
+@click.group("models")
+def command() -> None:
+    """Declare models, aliases and policies."""
+
+
+def _split_options(function: Callable[..., None]) -> Callable[..., None]:
+    for role in ("decode", "prefill"):
+        for flag, kind, text in (
+            (f"--{role}-target", str, f"--target of the {role} pool."),
+            (f"--{role}-gpus", int, f"GPUs for each {role} worker; by default --gpus."),
+            (f"--max-{role}", int, f"Most {role} workers."),
+            (f"--min-{role}", int, f"Fewest {role} workers."),
+        ):
+            function = click.option(flag, type=kind, help=text)(function)
+    return function
+
+
+@command.command("add")
+@click.argument("model")
+@click.option(
+    "--min-workers", "--min", "min_mixed", type=int, help="Fewest workers; 0, the default, lets it sleep."
+)
+@click.option(
+    "--max-workers", "--max", "max_mixed", type=int, help="Most workers; by default 1, or the minimum."
+)
+@click.option("--gpus", type=int, help="GPUs for each worker; by default 1. With 0 they share.")
+@click.option("--target", "mixed_target", help="Its Heroku process type or Kubernetes Deployment.")
+@click.option(
+    "--engine-cmd",
+    help="Starts a local worker's engine, with {port} and {role}; else it is the built-in one.",
+)
+@click.option("--slots", type=int, help="Jobs that a local worker's node runs at once.")
+@_split_options
+@click.option("--start-deadline", type=float, help="Seconds that a worker may take to serve; by default 600.")
+@click.option("--wait-timeout", type=float, help="Seconds that a request may wait for a slot.")
+@click.option("--lifetime", type=float, help="Seconds that a request may take in all.")
+@click.option("--first-token-target", type=float, help="Seconds, for 99% of requests; by default 2.")
+@click.option("--between-token-target", type=float, help="Seconds, on average; by default 0.1.")
+@with_settings(redis=RedisSettings)
+def add(model: str, gpus: int | None, redis: RedisSettings, **flags: Any) -> None:
+    """Declare MODEL, or replace its declaration."""
+    pools = {}
+    for role in ROLES:
+        names = {
+            "min": f"min_{role}",
+            "max": f"max_{role}",
+            "gpus": f"{role}_gpus",
+            "target": f"{role}_target",
+        }
+        if pool := {
+            field: value for field, name in names.items() if (value := flags.pop(name, None)) is not None
+        }:
+            pools[role] = pool
+    if pools.keys() & {"prefill", "decode"}:
+        pools = {"prefill": {}, "decode": {}, **pools}
+    shared = {} if gpus is None else {"gpus": gpus}
+    pools = {
+        role: {"max": max(1, pool.get("min", 0)), **shared, **pool}
+        for role, pool in (pools or {"mixed": {}}).items()
+    }
+    spec = parse_spec({"pools": pools, **{name: value for name, value in flags.items() if value is not None}})
+    declaration = models.declare(open_store(redis), model, spec)
+    click.echo(
+        f"Declared {model}: {_limits(pools)}. Its decisions are in the namespace {declaration.namespace}."
+    )
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True)
+@with_settings(redis=RedisSettings)
+def list_(as_json: bool, redis: RedisSettings) -> None:
+    """Show the models and aliases."""
+    store = open_store(redis)
+    found, aliases = describe_models(store), list_aliases(store)
+    if as_json:
+        click.echo(msgspec.json.encode({"models": found, "aliases": aliases}))
+        return
+    table = Table("model", "slots", "workers", "start", "policy", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for model in found:
+        declared, slots = model["declaration"], sum(model["slots"].values())
+        how = (_limits(declared["pools"]), declared["start"]) if declared else ("not declared", "")
+        table.add_row(
+            model["id"], "asleep" if declared and not slots else str(slots), *how, model["policies"]["mixed"]
+        )
+    Console(markup=False, emoji=False, highlight=False).print(table if found else "No model is known yet.")
+    for name, each in aliases.items():
+        click.echo(_alias(name, each))
+
+
+@command.command("remove")
+@click.argument("model")
+@with_settings(redis=RedisSettings)
+def remove(model: str, redis: RedisSettings) -> None:
+    """Withdraw MODEL, and drain the workers that the scaler started for it."""
+    click.echo(models.remove(open_store(redis), model))
+
+
+@command.command("alias")
+@click.argument("name")
+@click.argument("model", required=False)
+@click.option("--percent", type=float, default=100, help="Of requests; the others go where they went before.")
+@click.option("--remove", is_flag=True, help="Remove the alias.")
+@with_settings(redis=RedisSettings)
+def alias(name: str, model: str | None, percent: float, remove: bool, redis: RedisSettings) -> None:
+    """Point the public NAME at MODEL."""
+    if remove == (model is not None):
+        raise click.UsageError("Give either MODEL or --remove.")
+    if model is None:
+        models.drop_alias(open_store(redis), name)
+        click.echo(f"Removed the alias {name}.")
+    else:
+        click.echo(_alias(name, set_alias(open_store(redis), name, model, percent)))
+
+
+@command.command("policy")
+@click.argument("model")
+@click.argument("policy", type=click.Choice([*get_args(Policy), "default"]))
+@click.option(
+    "--role", type=click.Choice(ROLES), default="mixed", help="Prefill and decode follow mixed unless set."
+)
+@with_settings(redis=RedisSettings)
+def policy(model: str, policy: Any, role: Role, redis: RedisSettings) -> None:
+    """Choose how MODEL's jobs are given to its nodes."""
+    in_force = models.choose_policy(open_store(redis), model, None if policy == "default" else policy, role)
+    click.echo(f"The {role} pool of {model} uses {in_force[role]}.")
+
+
+def _limits(pools: dict[Role, dict[str, Any]]) -> str:
+    return ", ".join(
+        f"{role} by hand" if pool["max"] is None else f"{pool.get('min', 0)} to {pool['max']} {role}"
+        for role, pool in pools.items()
+    )
+
+
+def _alias(name: str, alias: Alias) -> str:
+    rest = f" ({alias.percent:g}%), else {alias.previous}" if alias.previous else ""
+    return f"{name} -> {alias.model}{rest}"
