@@ -26,6 +26,7 @@ class BridgedEngine(Record):
     priority: int = 50
     cost: float = 1.0
     paused: bool = False
+    added: int = 0  # tells an entry from an earlier one with the same URL
 
     @property
     def id(self) -> str:

@@ -57,6 +57,12 @@ def drain_nodes(store: Store, nodes: Sequence[Node]) -> None:
     _steer(store, nodes, drain=True)
 
 
+def forget_node(store: Store, node: Node) -> None:
+    """For a node that is lost. If it is ever heard again, it registers anew."""
+    while not store.run("leave", node=node.id):
+        pass
+
+
 def forget_prefixes(store: Store, nodes: Sequence[Node]) -> None:
     _steer(store, nodes, flushed=True)
 

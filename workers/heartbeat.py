@@ -86,7 +86,7 @@ class Heartbeat:
         if not pairs:
             return
         new = [(hosted, node) for hosted, node in pairs if not node.registered]
-        joining = [call for hosted, node in new for call in _registration(hosted, node)]
+        joining = [_registration(hosted, node) for hosted, node in new]
         for _, node in new:
             node.registered = True  # before the wait, in which it may change again
         try:
@@ -138,7 +138,8 @@ class Heartbeat:
             self._on_drain(hosted)
 
 
-def _registration(hosted: HostedEngine, node: LocalNode) -> list[ScriptCall]:
+def _registration(hosted: HostedEngine, node: LocalNode) -> ScriptCall:
     entry, info = hosted.placement.entry, msgspec.json.encode(node.info).decode()
-    calls = [script_call("register", node=node.id, spec=node.spec, info=info, hint=entry.policy_hint)]
-    return [*calls, script_call("steer", node=node.id, paused=True)] if entry.paused else calls
+    return script_call(
+        "register", node=node.id, spec=node.spec, info=info, hint=entry.policy_hint, paused=entry.paused
+    )

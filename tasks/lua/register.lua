@@ -1,12 +1,12 @@
 -- Adds a node, or replaces what is known of it after discovery. It gets jobs from its next heartbeat on.
--- args: node, spec, info (JSON text), hint?
+-- args: node, spec, info (JSON text), hint?, paused? (for a new node)
 -- result: null
 
 local node, spec = get_node(args.node), args.spec
 if node then
   leave_pools(node)
 else
-  node = {id = args.node, joined = now, beat = now}
+  node = {id = args.node, joined = now, beat = now, paused = args.paused or nil}
   nodes[node.id] = node
   call('ZADD', P .. 'beats', now + spec.silence, node.id)
   call('ZADD', P .. 'probes', now, node.id)
