@@ -97,10 +97,12 @@ class Client:
         raise Disconnected(f"The answer from {self.url} broke off.")
 
     def only_model(self) -> str:
-        """The model to use when the user named none."""
-        names = [printable(model["id"]) for model in self.json("GET", "/v1/models").get("data", [])]
-        if len(names) == 1:
-            return names[0]
+        """The model to use when the user named none: the only one, or the only one that has nodes."""
+        cards = self.json("GET", "/v1/models").get("data", [])
+        for choice in (cards, [card for card in cards if card.get("slots")]):
+            if len(choice) == 1:
+                return str(choice[0]["id"])
+        names = [printable(card["id"]) for card in cards]
         if not names:
             raise Refusal(404, "model_not_found", f"{self.url} serves no model yet: start a worker.")
         raise Refusal(400, "model_required", f"Choose a model with --model: {', '.join(names)}.")

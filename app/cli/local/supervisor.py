@@ -36,7 +36,7 @@ class Stage(IntEnum):
     REDIS = 3
 
 
-@dataclass
+@dataclass(eq=False)
 class Child:
     name: str
     command: list[str]
@@ -95,7 +95,7 @@ class Supervisor:
         child.started, child.due, child.sentence = time.monotonic(), None, None
         child.reader = threading.Thread(target=self._read, args=(child, child.process.stdout), daemon=True)
         child.reader.start()
-        if not any(child is other for other in self.children):
+        if child not in self.children:
             self.children.append(child)
 
     def tick(self, redis_answers: bool) -> None:

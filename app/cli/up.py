@@ -1,0 +1,130 @@
+"""`inferq up`: Redis, the gateway, a clock and workers on one machine."""
+
+import dataclasses
+import socket
+import sys
+from typing import Any
+
+import click
+
+from app.api.settings import GatewaySettings
+from app.cli.clock import CLOCK_SETTINGS
+from app.cli.local.console import Console
+from app.cli.local.folder import claim
+from app.cli.local.install import redis_program
+from app.cli.local.plan import UpSettings, WorkerPlan, child
+from app.cli.local.private_redis import start_redis
+from app.cli.local.supervisor import Stage, Supervisor
+from app.cli.local.watch import Watch, local_url
+from app.cli.options import with_settings
+from app.cli.web import WEB_SETTINGS
+from app.scaling.models import declare_local, forget_local
+from app.scaling.providers.local import machine_gpus
+from app.scaling.settings import ScalerSettings
+from app.scaling.status import overview
+from tasks.datadir import data_dir
+from tasks.errors import SetupError
+from tasks.store import Store, open_store
+from workers.builtin.settings import BuiltinSettings
+from workers.settings import WorkerSettings
+
+UP_SETTINGS: dict[str, type] = {
+    "up": UpSettings,
+    "worker": WorkerSettings,
+    **WEB_SETTINGS,
+    "builtin": BuiltinSettings,
+    **CLOCK_SETTINGS,
+    "scaler": ScalerSettings,
+}
+_MAIN_FLAGS = (
+    *("model", "engine", "engine_cmd", "slots", "host", "port", "admin_key", "data_dir", "redis_url"),
+    *("workers", "prefill", "decode", "min_workers", "max_workers", "yes"),
+)
+
+
+class UpCommand(click.Command):
+    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """The few flags that most people need come first."""
+        rows = {str(param.name).removeprefix("setting_"): param.get_help_record(ctx) for param in self.params}
+        main = [rows.pop(name) for name in _MAIN_FLAGS]
+        for title, section in (
+            ("Options", main),
+            ("Settings of the processes that it starts", rows.values()),
+        ):
+            with formatter.section(title):
+                formatter.write_dl([row for row in section if row])
+
+
+@click.command("up", cls=UpCommand)
+@with_settings(**UP_SETTINGS)
+def command(**settings: Any) -> None:
+    """Run the gateway, a clock and workers, and without REDIS_URL a private Redis. Ctrl-C stops them all."""
+    _settle(settings)
+    redis, gateway = settings["redis"], settings["gateway"]
+    plan = WorkerPlan(settings["up"], settings["worker"], settings["builtin"], (redis, settings["logs"]))
+    folder, url = data_dir(redis.data_dir), local_url(gateway)
+    console = Console(human=settings["logs"].log_format == "human")
+
+    with claim(folder, url) as lock:
+        _check_port(gateway)
+        program = None if redis.redis_url else redis_program(folder, plan.up.yes)
+        with Supervisor(console, lock) as supervisor:
+            if program:
+                start_redis(supervisor, program, folder)
+            if supervisor.stopping:
+                return
+            store = open_store(redis)
+            _declare(store, plan)
+            watch = Watch(store, supervisor, console, plan, gateway)
+
+            web, clock = ([settings[name] for name in names] for names in (WEB_SETTINGS, CLOCK_SETTINGS))
+            for worker in plan.workers(machine_gpus() if plan.needs_gpu else []):
+                supervisor.start(worker)
+            supervisor.start(child("web", "web", Stage.WEB, gateway.web_drain_timeout, *web))
+            supervisor.start(child("clock", "clock", Stage.CLOCK, 0, *clock))
+            if settings["scaler"].provider:
+                supervisor.start(plan.scaler(settings["scaler"]))
+            if settings["worker"].bridge:
+                watch.start_bridge()
+            watch.run()
+
+
+def _settle(settings: dict[str, Any]) -> None:
+    """Fix here what a child would work out differently."""
+
+    def change(name: str, /, **values: Any) -> None:
+        settings[name] = dataclasses.replace(settings[name], **values)
+
+    change("redis", data_dir=str(data_dir(settings["redis"].data_dir)))
+    if settings["logs"].log_format == "auto":
+        change("logs", log_format="human" if sys.stderr.isatty() else "json")
+    if settings["redis"].redis_url and not settings["worker"].name:
+        # Another `up` may share this Redis, and `inferq drain` goes by name.
+        change("worker", name=f"{socket.gethostname()}-{settings['gateway'].port}")
+    if settings["up"].max_workers:
+        if settings["scaler"].provider not in (None, "local"):
+            raise SetupError("--max-workers scales this machine's processes: leave out --provider.")
+        change("scaler", provider="local")
+
+
+def _check_port(gateway: GatewaySettings) -> None:
+    """Before a model is loaded for nothing, or another program's /health is taken for the gateway's."""
+    host = gateway.bind_host().strip("[]")
+    try:
+        socket.create_server(
+            (host, gateway.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
+    except OSError as error:
+        cause = str(error.strerror).partition(" (")[0].lower()
+        raise SetupError(
+            f"Cannot listen on {host}:{gateway.port} ({cause}): choose another --port or --host."
+        ) from None
+
+
+def _declare(store: Store, plan: WorkerPlan) -> None:
+    if most := plan.up.max_workers:
+        limits = {plan.worker.role: (plan.up.fewest, most)}
+        declare_local(store, plan.worker.model, limits, gpus=int(plan.needs_gpu))
+    elif not store.settings.redis_url or overview(store).provider is None:
+        # On a shared Redis, a declaration that has a scaler is another `up`'s.
+        forget_local(store)
