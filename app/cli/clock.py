@@ -20,7 +20,7 @@ CLOCK_SETTINGS: dict[str, type] = {
 @with_settings(**CLOCK_SETTINGS)
 def command(**settings: Any) -> None:
     """Run health checks, expiry, the planner and chores. Several clocks may run; one leads."""
-    from app.clock import expire, probe
+    from app.clock import expire, plan, probe
     from app.clock.clock import Clock
     from tasks.store import open_store
 
@@ -29,5 +29,7 @@ def command(**settings: Any) -> None:
     duties = [
         expire.duty(store),
         probe.duty(store, settings["clock"]),
+        plan.duty(store, settings["planner"]),
+        plan.duty(store, settings["planner"]),
     ]
     Clock(store, settings["clock"], duties).run()
