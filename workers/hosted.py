@@ -56,7 +56,10 @@ class HostedEngine:
         self._doubt.set()
 
     def reconfigure(self, changes: Json) -> None:
-        entry = msgspec.structs.replace(self.placement.entry, **changes)
+        entry = self.placement.entry
+        entry = msgspec.structs.replace(
+            entry, **changes | {"labels": entry.labels | changes.get("labels", {})}
+        )
         self.placement = dataclasses.replace(self.placement, entry=entry)
         self._describe()
 

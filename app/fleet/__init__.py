@@ -1,0 +1,1 @@
+"""What operators do to nodes, shared by the worker API and the dashboard."""

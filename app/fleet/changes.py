@@ -1,0 +1,146 @@
+"""Adding, changing and removing engines."""
+
+from typing import Annotated, Literal, get_args
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Meta
+
+from app.fleet.members import Member, current_nodes, engine_url
+from app.intake.bodies import invalid
+from tasks import bridged, fleet
+from tasks.bridged import BridgedEngine, plain_url
+from tasks.errors import Refusal
+from tasks.models import check_name
+from tasks.routing import Policy
+from tasks.store import Store
+
+MOST_ENGINES = 4096
+
+Text = Annotated[str, Meta(max_length=1024)]
+Secret = Annotated[str, Meta(pattern=r"^[!-~]*\Z", max_length=4096)]
+Labels = Annotated[dict[Annotated[str, Meta(max_length=128)], Text], Meta(max_length=64)]
+Rank = Annotated[int, Meta(ge=0, le=1000)]
+Cost = Annotated[float, Meta(ge=0, le=1e6)]
+
+
+class ModelCard(msgspec.Struct):
+    id: str
+
+
+class NewWorker(msgspec.Struct):
+    """Fields that only the SGLang router knows are ignored, so that its clients work unchanged."""
+
+    url: Text
+    worker_type: Literal["regular", "mixed", "prefill", "decode"] | None = None
+    runtime_type: Literal["vllm", "sglang", "llamacpp", "ollama", "openai", "external"] | None = None
+    api_key: Secret | None = None
+    bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
+    labels: Labels | None = None
+    priority: Rank | None = None
+    cost: Cost | None = None
+    model_id: str | None = None
+    models: list[ModelCard | str] | None = None
+    tokenizer_path: Text | None = None
+    chat_template: Text | None = None
+    reasoning_parser: Text | None = None
+    tool_parser: Text | None = None
+    policy: Policy | None = None
+    slots: Annotated[int, Meta(ge=1, le=100_000)] | None = None
+    dp_aware: bool = False
+
+
+class WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
+    priority: Rank | None = None
+    cost: Cost | None = None
+    labels: Labels | None = None
+    api_key: Secret | None = None
+    paused: bool | None = None
+
+
+def add_worker(store: Store, asked: NewWorker) -> BridgedEngine:
+    """Only records the engine. A bridge adopts it, and it is unhealthy until it has answered."""
+    entry = _entry(asked, store.now())
+    url = plain_url(entry.url)
+    if store.redis.hlen(store.key("engines")) >= MOST_ENGINES:
+        raise Refusal(409, "too_many_workers", f"No more than {MOST_ENGINES} engines can be added.")
+    served = any(
+        engine_url(node) == url and not node.info.engine_id and node.state not in ("lost", "draining")
+        for node in current_nodes(store)
+    )
+    if served or not bridged.add_engine(store, entry):
+        raise Refusal(409, "worker_already_exists", f"The engine at {url} is already in the fleet.")
+    return entry
+
+
+def change_worker(store: Store, member: Member, change: WorkerChange) -> None:
+    """Labels are merged into those that the operator gave. A new API key drains the engine first."""
+    if change.api_key is not None and not member.entry:
+        raise invalid("api_key", "This engine's key is its worker's --engine-api-key; change it there.")
+    changes = {name: value for name, value in msgspec.structs.asdict(change).items() if value is not None}
+    if member.entry:
+        changes["labels"] = member.entry.labels | (change.labels or {})
+        bridged.update_engine(store, msgspec.structs.replace(member.entry, **changes))
+    elif changes:
+        fleet.tell_nodes(store, member.nodes, "configure", changes=changes)
+    if change.paused is not None:
+        fleet.pause_nodes(store, member.nodes, change.paused)
+
+
+def remove_worker(store: Store, member: Member) -> None:
+    """All of the engine's nodes take nothing new, drain, and then leave."""
+    live = [node for node in member.nodes if node.state != "lost"]
+    if member.entry:
+        bridged.remove_engine(store, member.entry.id)
+    if any(node.info.engine_id for node in live):
+        # Draining would stop the whole bridge. It lets the engine go once it misses the entry.
+        fleet.pause_nodes(store, live, True)
+    else:
+        fleet.drain_nodes(store, live)
+    for node in member.nodes:
+        if node.state == "lost":
+            fleet.forget_node(store, node)
+
+
+def _entry(asked: NewWorker, now: int) -> BridgedEngine:
+    _check_url(asked.url)
+    labels = dict(asked.labels or {})
+    for name in ("reasoning_parser", "tool_parser"):
+        if value := getattr(asked, name):
+            labels[name] = value
+    cards = [card if isinstance(card, str) else card.id for card in asked.models or ()]
+    # With several, the engine's own list is taken.
+    model = asked.model_id or (cards[0] if len(cards) == 1 else None)
+    hint = asked.policy or labels.get("policy")
+    if hint and hint not in get_args(Policy):
+        raise invalid("labels", f"The label `policy` must be one of {', '.join(get_args(Policy))}.")
+    entry = BridgedEngine(
+        url=asked.url,
+        role=asked.worker_type if asked.worker_type in ("prefill", "decode") else "mixed",
+        kind="openai" if asked.runtime_type == "external" else asked.runtime_type,
+        api_key=asked.api_key or None,
+        model=check_name(model, "model_id") if model else None,
+        slots=asked.slots,
+        dp_aware=asked.dp_aware,
+        bootstrap_port=asked.bootstrap_port,
+        tokenizer_path=asked.tokenizer_path,
+        chat_template=asked.chat_template,
+        policy_hint=hint,  # type: ignore[arg-type]
+        labels=labels,
+        added=now,
+    )
+    entry.priority = entry.priority if asked.priority is None else asked.priority
+    entry.cost = entry.cost if asked.cost is None else asked.cost
+    return entry
+
+
+def _check_url(url: str) -> None:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https", "grpc") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or not url.isprintable() or " " in url:
+        raise invalid(
+            "url", "`url` must be an http://, https:// or grpc:// address, such as http://gpu1:8000."
+        )

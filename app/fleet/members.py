@@ -1,0 +1,130 @@
+"""The fleet in the SGLang router's terms: one entry a node, and one for each added engine that has none yet."""
+
+from dataclasses import dataclass
+
+from tasks.bridged import BridgedEngine, list_engines, plain_url
+from tasks.engine import Json, Role
+from tasks.errors import Refusal
+from tasks.fleet import list_nodes
+from tasks.records import Node
+from tasks.store import Store
+
+WORKER_TYPES: dict[Role, str] = {"mixed": "regular", "prefill": "prefill", "decode": "decode"}
+
+
+@dataclass(frozen=True)
+class Member:
+    """One engine: its nodes (several with data-parallel ranks), and its entry if it was added by POST."""
+
+    nodes: list[Node]
+    entry: BridgedEngine | None
+
+
+def public_id(node: Node) -> str:
+    """An added engine keeps its id when another bridge adopts it."""
+    info = node.info
+    if not info.engine_id:
+        return node.id
+    return info.engine_id if info.rank is None else f"{info.engine_id}@{info.rank}"
+
+
+def address(node: Node) -> str:
+    return node.info.url or node.spec.name
+
+
+def engine_url(node: Node) -> str:
+    return node.info.url if node.info.rank is None else node.info.url.rpartition("@")[0]
+
+
+def current_nodes(store: Store) -> list[Node]:
+    """Without the nodes that a dead bridge left behind, once their engines have new ones."""
+    nodes = list_nodes(store)
+    adopted = {node.info.engine_id for node in nodes if node.state != "lost"} - {None}
+    return [node for node in nodes if node.state != "lost" or node.info.engine_id not in adopted]
+
+
+def list_entries(store: Store) -> list[Json]:
+    nodes = current_nodes(store)
+    adopted = {node.info.engine_id for node in nodes}
+    pending = [entry for name, entry in sorted(list_engines(store).items()) if name not in adopted]
+    return [*map(node_entry, nodes), *map(pending_entry, pending)]
+
+
+def find_member(store: Store, name: str) -> Member:
+    """By a node's id or name, or an engine's id or URL. The node that was named comes first."""
+    nodes, entries, url = current_nodes(store), list_engines(store), plain_url(name)
+    named = [
+        node
+        for node in nodes
+        if name in (public_id(node), node.id, node.spec.name, node.info.engine_id, node.info.url)
+        or url == engine_url(node)
+    ]
+    if not named:
+        entry = entries.get(name) or entries.get(BridgedEngine(url=name).id)
+        if entry is None:
+            raise Refusal(404, "worker_not_found", f"There is no worker {name[:200]!r}.")
+        return Member([], entry)
+    first = min(named, key=lambda node: (node.state == "lost", -node.joined if node.info.rank is None else 0))
+    ranks = [node for node in nodes if node is not first and _same_engine(node, first)]
+    return Member([first, *ranks], entries.get(first.info.engine_id or ""))
+
+
+def _same_engine(a: Node, b: Node) -> bool:
+    return (a.spec.host, a.info.pid, engine_url(a)) == (b.spec.host, b.info.pid, engine_url(b))
+
+
+def node_entry(node: Node) -> Json:
+    spec, info = node.spec, node.info
+    return {
+        "id": public_id(node),
+        "url": address(node),
+        "worker_type": WORKER_TYPES[spec.role],
+        "runtime_type": spec.kind,
+        "model_id": spec.models[0] if spec.models else None,
+        "models": [{"id": model} for model in spec.models],
+        "bootstrap_port": info.bootstrap_port,
+        "labels": info.labels,
+        "priority": info.priority,
+        "cost": info.cost,
+        "is_healthy": node.state == "ready",
+        "load": node.running,
+        "node_id": node.id,
+        "name": spec.name,
+        "worker": spec.worker,
+        "state": node.state,
+        "note": node.note or node.unhealthy,
+        "paused": node.paused,
+        "breaker": node.breaker,
+        "slots": spec.slots,
+        "limit": node.limit or spec.slots,
+        "heartbeat_age": node.silent_for / 1000,
+        "gpus": node.readings.gpus,
+    }
+
+
+def pending_entry(entry: BridgedEngine) -> Json:
+    return {
+        "id": entry.id,
+        "url": plain_url(entry.url),
+        "worker_type": WORKER_TYPES[entry.role],
+        "runtime_type": entry.kind or "unknown",
+        "model_id": entry.model,
+        "models": [{"id": entry.model}] if entry.model else [],
+        "bootstrap_port": entry.bootstrap_port,
+        "labels": entry.labels,
+        "priority": entry.priority,
+        "cost": entry.cost,
+        "is_healthy": False,
+        "load": 0,
+        "node_id": None,
+        "name": plain_url(entry.url),
+        "worker": None,
+        "state": "pending",
+        "note": "no bridge has adopted it yet; run `inferq worker --bridge`",
+        "paused": entry.paused,
+        "breaker": "closed",
+        "slots": entry.slots or 0,
+        "limit": 0,
+        "heartbeat_age": None,
+        "gpus": [],
+    }
