@@ -28,7 +28,7 @@ def create_app(*settings: Any) -> Flask:
     )
     app.before_request(guard)
     handle_errors(app)
-    for module in (health, inference, jobs, workers, scaling, scaling):
+    for module in (health, inference, jobs, workers, scaling):
         app.register_blueprint(module.blueprint)
     hub.start()
     return app

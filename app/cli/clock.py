@@ -30,6 +30,5 @@ def command(**settings: Any) -> None:
         expire.duty(store),
         probe.duty(store, settings["clock"]),
         plan.duty(store, settings["planner"]),
-        plan.duty(store, settings["planner"]),
     ]
     Clock(store, settings["clock"], duties).run()
