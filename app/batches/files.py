@@ -1,0 +1,171 @@
+"""Files in Redis. They go in and out a chunk at a time, so no step is long and no buffer grows."""
+
+import time
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+
+import msgspec
+import redis
+
+from app.batches import listing
+from app.batches.records import File
+from app.batches.settings import MOST_FILE_BYTES, FileSettings
+from app.batches.space import quota_left, spare_memory
+from app.intake.callers import Caller
+from app.intake.intake import Intake
+from tasks.errors import Refusal
+from tasks.store import Store, ms
+
+CHUNK_BYTES = 128 << 10
+ID_PREFIX = "file-"
+_LEVEL = 3
+# An upload whose gateway died leaves Redis after this long.
+_DRAFT_MS = 600_000
+# Other uploads take room too, so it is read again after this many stored bytes.
+_RECHECK_BYTES = 2 << 20
+_MOST_CHUNKS_A_READ = 32
+_LONGEST_NAME = 255
+
+
+def compress(data: bytes | bytearray) -> list[bytes]:
+    return [zlib.compress(data[at : at + CHUNK_BYTES], _LEVEL) for at in range(0, len(data), CHUNK_BYTES)]
+
+
+def too_large() -> Refusal:
+    return Refusal(
+        413, "file_too_large", f"A file may have {MOST_FILE_BYTES >> 20} MB at most.", param="file"
+    )
+
+
+class Upload:
+    """`with Upload(...) as upload:` write, then `finish`. One that is left unfinished is deleted."""
+
+    def __init__(self, intake: Intake, settings: FileSettings, caller: Caller) -> None:
+        self._intake, self._store, self._settings = intake, intake.store, settings
+        file_id = listing.new_id(intake.store, ID_PREFIX)
+        self._file = File(id=file_id, owner=caller.owner, filename="", purpose="batch")
+        self._chunks = self._store.key("chunks", file_id)
+        self._space = self._store.key("file_space", caller.owner)
+        self._buffer = bytearray()
+        self._unchecked = 0  # bytes that may be stored before the next look at the room
+        self._finished = False
+
+    def __enter__(self) -> "Upload":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if not self._finished:
+            with suppress(redis.RedisError):
+                self._store.execute(("UNLINK", self._chunks), ("HDEL", self._space, self._file.id))
+
+    def write(self, data: bytes) -> None:
+        self._file.size += len(data)
+        if self._file.size > MOST_FILE_BYTES:
+            raise too_large()
+        self._buffer += data
+        while len(self._buffer) >= CHUNK_BYTES:
+            self._flush()
+
+    def finish(self, filename: str, keep: float | None = None) -> File:
+        file, store = self._file, self._store
+        if not file.size:
+            raise Refusal(400, "empty_file", "The file is empty.", param="file")
+        if self._buffer:
+            self._flush()
+        self._claim(0)
+        file.filename = "".join(filter(str.isprintable, filename[:_LONGEST_NAME])) or "upload.jsonl"
+        listing.prune(store, "files", ID_PREFIX, file.owner)
+        lifetime = ms(keep or self._settings.file_retention)
+        saved: File | None = store.run(
+            "save_file", File | None, file=file, keep=lifetime, index_life=listing.INDEX_LIFE
+        )
+        if saved is None:
+            raise Refusal(503, "upload_lost", "Redis lost a part of the file. Send it again.", retry_after=1)
+        self._finished = True
+        return saved
+
+    def _flush(self) -> None:
+        (chunk,) = compress(self._buffer[:CHUNK_BYTES])
+        del self._buffer[:CHUNK_BYTES]
+        file = self._file
+        file.stored += len(chunk)
+        if len(chunk) > self._unchecked:
+            self._claim(len(chunk))
+        self._unchecked -= len(chunk)
+        self._store.execute(("HSET", self._chunks, file.chunks, chunk), ("PEXPIRE", self._chunks, _DRAFT_MS))
+        file.chunks += 1
+        _give_way()
+
+    def _claim(self, coming: int) -> None:
+        file, store = self._file, self._store
+        store.execute(
+            ("HSET", self._space, file.id, f"{file.stored} {store.now() + _DRAFT_MS}"),
+            ("PEXPIRE", self._space, listing.INDEX_LIFE),
+        )
+        allowed, spare = quota_left(store, self._settings, file.owner), spare_memory(self._intake)
+        if spare < coming:
+            text = "Redis has no room for the file. Delete some files, or give Redis more memory."
+            raise Refusal(503, "redis_full", text, retry_after=30)
+        # Redis rounds its allocations up, so only half of the spare memory is taken on trust.
+        self._unchecked = min(coming + allowed, spare // 2, _RECHECK_BYTES)
+
+
+def save_file(
+    intake: Intake, settings: FileSettings, caller: Caller, filename: str, pieces: Iterable[bytes]
+) -> File:
+    with Upload(intake, settings, caller) as upload:
+        for piece in pieces:
+            upload.write(piece)
+        return upload.finish(filename)
+
+
+def get_file(store: Store, caller: Caller, file_id: str) -> File:
+    (text,) = store.execute(("GET", store.key("file", file_id)))
+    file = msgspec.json.decode(text, type=File) if text else None
+    if file is None or not caller.may_see(file.owner):
+        raise file_not_found(file_id)
+    return file
+
+
+def list_files(
+    store: Store,
+    caller: Caller,
+    limit: int = 100,
+    after: str | None = None,
+    *,
+    newest_first: bool = True,
+    purpose: str | None = None,
+) -> listing.Page[File]:
+    def wanted(file: File) -> bool:
+        return purpose in (None, file.purpose)
+
+    return listing.page(store, File, caller, limit, after, newest_first=newest_first, wanted=wanted)
+
+
+def read_file(store: Store, file: File) -> Iterator[bytes]:
+    """Raises a Refusal if the file goes while it is read."""
+    # A slow batch writes many small chunks.
+    at_once = min(_MOST_CHUNKS_A_READ, max(1, CHUNK_BYTES * file.chunks // max(1, file.size)))
+    for at in range(0, file.chunks, at_once):
+        numbers = range(at, min(at + at_once, file.chunks))
+        for chunk in store.execute(("HMGET", store.key("chunks", file.id), *numbers))[0]:
+            if chunk is None:
+                raise file_not_found(file.id)
+            yield zlib.decompress(chunk)
+        _give_way()
+
+
+def delete_file(store: Store, caller: Caller, file_id: str) -> None:
+    file = get_file(store, caller, file_id)
+    if user := store.run("delete_file", file=file.id, owner=file.owner):
+        raise Refusal(409, "file_in_use", f"The batch {user} still reads this file. Cancel it first.")
+
+
+def file_not_found(file_id: str) -> Refusal:
+    return Refusal(404, "file_not_found", f"There is no file {file_id[:100]!r}, or it is no longer kept.")
+
+
+def _give_way() -> None:
+    """gevent switches only when a socket must wait, which a fast client and a fast Redis never make it do."""
+    time.sleep(0.0001)

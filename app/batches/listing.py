@@ -1,0 +1,63 @@
+"""Ids that sort by age, and the pages of files or batches that they index."""
+
+import secrets
+from collections.abc import Callable
+from typing import Generic, NamedTuple, TypeVar
+
+import msgspec
+
+from app.batches.records import Batch, File
+from app.batches.settings import LONGEST_RETENTION, LONGEST_WINDOW
+from app.intake.callers import Caller
+from tasks.store import Store, ms
+
+R = TypeVar("R", File, Batch)
+
+# An id that is older than this has no record any more.
+INDEX_LIFE = ms(2 * (LONGEST_RETENTION + LONGEST_WINDOW))
+_PAGE = 200
+
+
+class Page(NamedTuple, Generic[R]):
+    items: list[R]
+    has_more: bool
+
+
+def new_id(store: Store, prefix: str) -> str:
+    seconds, micros = store.execute(("TIME",))[0]
+    return f"{prefix}{int(seconds) * 10**6 + int(micros):014x}{secrets.token_hex(8)}"
+
+
+def prune(store: Store, index: str, prefix: str, owner: str) -> None:
+    oldest = f"({prefix}{(store.now() - INDEX_LIFE) * 1000:014x}"
+    keys = (store.key(index), store.key(index, owner))
+    store.execute(*(("ZREMRANGEBYLEX", key, "-", oldest) for key in keys))
+
+
+def page(
+    store: Store,
+    kind: type[R],
+    caller: Caller,
+    limit: int,
+    after: str | None,
+    *,
+    newest_first: bool = True,
+    wanted: Callable[[R], bool] = bool,
+) -> Page[R]:
+    """`after` need not exist any more, so a client may delete as it pages."""
+    record, index = ("file", "files") if kind is File else ("batch", "batches")
+    key = store.key(index) if caller.admin else store.key(index, caller.owner)
+    first, last, direction = ("+", "-", ["REV"]) if newest_first else ("-", "+", [])
+    found: list[R] = []
+    while len(found) <= limit:
+        start = f"({after}" if after else first
+        size = min(_PAGE, max(20, limit + 1))
+        (raw,) = store.execute(("ZRANGE", key, start, last, "BYLEX", *direction, "LIMIT", 0, size))
+        if not (ids := [each.decode() for each in raw]):
+            break
+        (texts,) = store.execute(("MGET", *(store.key(record, each) for each in ids)))
+        if gone := [each for each, text in zip(ids, texts, strict=True) if not text]:
+            store.execute(("ZREM", key, *gone))
+        found += filter(wanted, (msgspec.json.decode(text, type=kind) for text in texts if text))
+        after = ids[-1]
+    return Page(found[:limit], len(found) > limit)

@@ -1,0 +1,1 @@
+"""Managing API keys, and reading their usage. tasks/keys.py lists the Redis keys: `keys` and `usage:DAY`."""
