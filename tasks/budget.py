@@ -19,7 +19,7 @@ class Budget:
         self._read_at = -_FRESH_FOR
 
     def room(self) -> int:
-        """Bytes left of the limit, which by default is 80% of `maxmemory`, or half of the machine's memory."""
+        """Bytes left of the limit: by default 80% of `maxmemory`, or half of the machine's memory."""
         memory = dict(
             line.split(b":", 1)
             for line in self._store.execute(("INFO", "memory"))[0].splitlines()
@@ -27,7 +27,9 @@ class Budget:
         )
         most = int(memory.get(b"maxmemory", 0)) * 4 // 5
         limit = self._limit or most or int(memory.get(b"total_system_memory", 2 << 30)) // 2
-        self._room = min(limit, most or limit) - int(memory[b"used_memory"])
+        # As Redis itself counts: without what waits for the disk or a replica.
+        used = int(memory[b"used_memory"]) - int(memory.get(b"mem_not_counted_for_evict", 0))
+        self._room = min(limit, most or limit) - used
         self._admitted, self._read_at = 0, time.monotonic()
         return self._room
 

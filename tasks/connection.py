@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import Counter
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -45,6 +46,8 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         "client_name": f"inferq:{settings.namespace}:{os.getpid()}",
     }
     if scheme.startswith("rediss"):
+        if settings.redis_ca and not os.path.isfile(settings.redis_ca):
+            raise SetupError(f"--redis-ca names {settings.redis_ca!r}, which is not a file.")
         verify = not settings.redis_insecure
         options |= {
             "ssl_ca_certs": settings.redis_ca,
@@ -55,16 +58,19 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         options["socket_keepalive"] = True
     try:
         options |= _sentinel_options(url, options) if "+" in scheme else parse_url(url)  # type: ignore[no-untyped-call]
-    except ValueError as error:
-        raise SetupError(f"The Redis URL cannot be read: {error}.") from None
-    return redis.BlockingConnectionPool(max_connections=size, timeout=10, **options)
+    except ValueError:
+        # Without the cause, which may quote part of the password.
+        raise SetupError(
+            "The Redis URL cannot be read. Check its port and options, and percent-encode its password."
+        ) from None
+    return redis.BlockingConnectionPool(max_connections=size, timeout=10, **options)  # type: ignore[no-untyped-call]
 
 
 def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
     parts = urlsplit(url)
     master, _, db = parts.path.strip("/").partition("/")
     if not master:
-        raise ValueError("it names no master")
+        raise SetupError(f"A Sentinel URL ends with the master's name: {parts.scheme}://HOST:PORT/MASTER.")
     hosts = [urlsplit(f"//{each}") for each in parts.netloc.rpartition("@")[2].split(",")]
     addresses = [(each.hostname, each.port or 26379) for each in hosts]
     login = {
@@ -72,6 +78,8 @@ def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
         "password": unquote(parts.password or "") or None,
     }
     base: Any = redis.SSLConnection if parts.scheme.startswith("rediss") else redis.Connection
+
+    failures: Counter[tuple[str | None, int]] = Counter()
 
     def ask(host: str | None, port: int, **credentials: Any) -> Any:
         sentinel = base(host=host, port=port, **options, **credentials)
@@ -89,10 +97,12 @@ def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
         """Asks afresh on each connect. redis-py's Sentinel pool cannot be bounded, and keeps connections."""
 
         def _connect(self) -> Any:
-            for address in random.sample(addresses, len(addresses)):
+            # Any may be out of date, so they take turns; but a silent one costs a timeout, and goes last.
+            for address in sorted(addresses, key=lambda each: (failures[each], random.random())):
                 try:
                     found = ask(*address)
                 except redis.RedisError:
+                    failures[address] += 1
                     continue
                 if found:
                     self.host, self.port = found[0].decode(), int(found[1])

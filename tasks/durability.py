@@ -11,6 +11,8 @@ from tasks.store import Command, Store, ms
 
 Level = Literal["memory", "disk", "replica"]
 
+_NO_DISK = "waiting for the disk needs `appendonly yes`, and before Redis 7.2 `appendfsync always`"
+
 
 class Durability:
     def __init__(self, store: Store, level: Level) -> None:
@@ -18,30 +20,35 @@ class Durability:
         # Each wait blocks a connection, so jobs that arrive together share one.
         self._confirm = Batcher(self._wait)
 
-    def wait(self) -> None:
-        if self._level != "memory" and (problem := self._confirm(None)):
+    def wait(self, job_id: str | None = None) -> None:
+        """With an id, it also checks that Redis has not been replaced by one that lacks the job."""
+        if self._level != "memory" and (problem := self._confirm(job_id)):
             raise Refusal(503, "not_durable", f"The job was not accepted: {problem}.", retry_after=1)
 
-    def _wait(self, callers: Sequence[None]) -> list[str | None]:
-        return [self._problem()] * len(callers)
-
-    def _problem(self) -> str | None:
+    def _wait(self, job_ids: Sequence[str | None]) -> list[str | None]:
         store = self._store
         timeout = ms(store.settings.redis_timeout * 0.8)
-        # The wait is for this connection's last write, which comes after those of every caller.
+        # Redis waits for this connection's last write, which comes after those of every caller.
         marker: Command = ("INCR", store.key("seq"))
+        checks = [("EXISTS", store.key("job", each) if each else store.key("seq")) for each in job_ids]
         if self._level == "replica":
-            return (
-                None if store.execute(marker, ("WAIT", 1, timeout))[1] else "no replica confirmed it in time"
-            )
+            *found, _, replicas = store.execute(*checks, marker, ("WAIT", 1, timeout))
+            problem = None if replicas else "no replica confirmed it in time"
+        else:
+            try:
+                *found, _, (synced, _) = store.execute(*checks, marker, ("WAITAOF", 1, 0, timeout))
+                problem = None if synced else "Redis's disk is too slow"
+            except redis.ResponseError:
+                found, problem = store.execute(*checks), None if self._always_syncs() else _NO_DISK
+        lost = "Redis lost it in a restart or a failover"
+        return [
+            problem or (lost if each and not kept else None)
+            for each, kept in zip(job_ids, found, strict=True)
+        ]
+
+    def _always_syncs(self) -> bool:
         try:
-            return (
-                None
-                if store.execute(marker, ("WAITAOF", 1, 0, timeout))[1][0]
-                else "Redis's disk is too slow"
-            )
-        except redis.ResponseError:
-            config = store.redis.config_get("append*")
-            if (config.get("appendonly"), config.get("appendfsync")) == ("yes", "always"):
-                return None
-            return "waiting for the disk needs `appendonly yes`, and before Redis 7.2 `appendfsync always`"
+            config = self._store.redis.config_get("append*")
+        except redis.ResponseError:  # hosted ones hide CONFIG
+            return False
+        return (config.get("appendonly"), config.get("appendfsync")) == ("yes", "always")

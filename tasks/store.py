@@ -4,6 +4,7 @@ import os
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import msgspec
@@ -26,6 +27,8 @@ OUTAGES = (
     redis.ReadOnlyError,
     redis.exceptions.MasterDownError,
 )
+_LOADING_WAIT = 30
+_TLS_HINT = " Name its CA with --redis-ca; Heroku's self-signed certificate needs --redis-insecure."
 
 
 class ScriptCall(NamedTuple):
@@ -52,7 +55,7 @@ class Store:
     def __init__(self, settings: RedisSettings) -> None:
         self.settings = settings
         self.prefix = f"{settings.namespace}:"
-        self._pool = connection_pool(settings, POOL_SIZE)
+        self._pool: Any = connection_pool(settings, POOL_SIZE)
         self.redis: Any = redis.Redis(connection_pool=self._pool)
         self._turns = threading.Semaphore(POOL_SIZE)
         self._failed_at = 0.0
@@ -67,7 +70,7 @@ class Store:
         return result_of(self.execute(script_call(name, **args))[0], kind)
 
     def execute(self, *commands: Command | ScriptCall) -> list[Any]:
-        """Send commands and scripts in one round trip. They may be sent twice, so each must be safe for that."""
+        """Send commands and scripts in one round trip. Each must be safe to send twice."""
         asked = time.monotonic()
         with self._turns:
             # Whoever queued behind a timeout fails with it, and does not wait out another.
@@ -77,13 +80,15 @@ class Store:
                 replies = self._exchange(commands)
             except OUTAGES:
                 self._failed_at, self.away = time.monotonic(), True
+                # The idle ones lead to the same server, and each would cost another timeout.
+                self._pool.disconnect(inuse_connections=False)
                 raise
         self.away = False
         return replies
 
     def _exchange(self, commands: Sequence[Command | ScriptCall]) -> list[Any]:
         packed = [self._command(each) if isinstance(each, ScriptCall) else each for each in commands]
-        connection: Any = self._pool.get_connection()
+        connection = self._pool.get_connection()
         try:
             replies = _send(connection, packed)
             if any(isinstance(reply, redis.exceptions.NoScriptError) for reply in replies):
@@ -117,14 +122,24 @@ class Store:
         """Raise a SetupError unless this Redis answers, is new enough and holds a layout that we know."""
         try:
             server = self.redis.info("server")
-            layout = self.redis.get(self.key("layout"))
+            layout = self._layout()
         except redis.RedisError as error:
             reason = str(error).rstrip(".")
-            raise SetupError(f"Redis at {redis_address(self.settings)} cannot be used: {reason}.") from None
+            hint = _TLS_HINT if "CERTIFICATE_VERIFY_FAILED" in reason else ""
+            address = redis_address(self.settings)
+            raise SetupError(f"Redis at {address} cannot be used: {reason}.{hint}") from None
         if int(str(server["redis_version"]).partition(".")[0]) < 7:
             raise SetupError(f"inferq needs Redis 7 or newer, or Valkey; this is {server['redis_version']}.")
         if layout not in (None, str(LAYOUT).encode()):
             raise _layout_error(layout.decode(errors="replace"))
+
+    def _layout(self) -> Any:
+        """A Redis that has just started is given time to read its data."""
+        for _ in range(_LOADING_WAIT * 10):
+            with suppress(redis.BusyLoadingError):
+                return self.redis.get(self.key("layout"))
+            time.sleep(0.1)
+        raise redis.BusyLoadingError(f"it is still loading its data after {_LOADING_WAIT} s")
 
     def close(self) -> None:
         self._pool.disconnect()
@@ -154,7 +169,7 @@ def _raise_any(replies: Sequence[Any]) -> None:
             word, _, rest = str(reply).partition(" ")
             if word == "LAYOUT":
                 raise _layout_error(rest)
-            if word in ("BUSY", "NOREPLICAS", "UNBLOCKED"):
+            if word in ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED"):
                 raise redis.ConnectionError(str(reply))
             raise reply
 

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import gevent
 import msgspec
 import redis
-from gevent.event import Event
+from gevent.event import AsyncResult
 
 from tasks.engine import (
     COUNT_TOKENS,
@@ -22,29 +22,28 @@ from tasks.engine import (
     Fault,
     Json,
     Leg,
-    Rejected,
     Unreachable,
 )
-from tasks.fleet import get_nodes
 from tasks.logs import get_logger
-from tasks.records import Failure, Job
+from tasks.records import Job
 from tasks.reports import Ending
-from tasks.store import Store, ms
-from workers.calls import Plan, engine_body, plan
+from tasks.store import Store
+from workers.calls import engine_body, plan
 from workers.claims import Claim, Claims
+from workers.endings import ending_for, failed
 from workers.node import LocalNode
 from workers.reporter import Outbox, Reporter
 from workers.settings import WorkerSettings
 from workers.transcript import TooLong, Transcript
+from workers.watchdog import Stalled, Stopped, Watchdog
 
 T = TypeVar("T")
 log = get_logger(__name__)
 
 _RETRY = 0.1
-_BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 10.0
 # After its finish, an engine only owes the usage.
 _USAGE_WAIT = 2.0
-_LONGEST_DETAIL, _LONGEST_ERROR = 300, 8192
+_ASK_FOR_HANDOFF = 1.0
 
 
 @dataclass(frozen=True)
@@ -58,93 +57,94 @@ class Services:
 
 
 class Attempt:
-    """Talks to Redis in its own greenlet, and to the engine in a child, which is the one that gets killed."""
+    """Talks to Redis in its own greenlet, and to the engine in the watchdog's, which may be killed."""
 
     def __init__(self, services: Services, node: LocalNode, job_id: str, token: str) -> None:
         self.job_id, self.token = job_id, token
         self._services, self._node, self._settings = services, node, services.settings
         self._outbox = Outbox(job_id, token, node.id, self.abort)
-        self._child: gevent.Greenlet[..., Any] | None = None
-        self._verdict: Ending | None = None
-        self._deadline = math.inf
-        self._handoff: str | None = None
-        self._handed_off = Event()
+        self._watchdog = Watchdog(min(self._settings.stall_timeout, _USAGE_WAIT))
+        self._handoff: AsyncResult[str] = AsyncResult()
 
     def abort(self) -> None:
         """Redis says that the attempt is over."""
         self._outbox.over.set()
-        self._stop()
+        self._watchdog.stop()
 
     def hand_back(self) -> None:
-        self._verdict = Ending(outcome="drained", detail="the node was drained")
-        self._stop()
+        self._watchdog.stop()
 
     def take_handoff(self, handoff: str) -> None:
-        self._handoff = handoff
-        self._handed_off.set()
+        self._handoff.set(handoff)
 
     def run(self) -> None:
         outbox = self._outbox
-        claim = self._persist(self._claim)
+        claim = self._persist(lambda: self._services.claims.claim(self.job_id, self.token, self._node.id))
         if claim is None:
             return
         try:
-            outbox.ending = self._serve(claim)
+            ending = self._serve(claim)
         except Exception as error:
-            outbox.ending = self._ending_for(error)
-        if outbox.ending and not outbox.over.is_set():
+            ending = self._ending_for(error)
+        if ending is None or outbox.over.is_set():
+            ending = Ending(outcome="released")
+        else:
+            outbox.ending = ending
             self._services.reporter.post(outbox, urgent=True)
             outbox.over.wait()
-        outcome, detail = (
-            (outbox.ending.outcome, outbox.ending.detail) if outbox.ending else ("released", None)
+        log.info(
+            "attempt.ended",
+            job=self.job_id,
+            node=self._node.name,
+            outcome=ending.outcome,
+            detail=ending.detail,
         )
-        log.info("attempt.ended", job=self.job_id, node=self._node.name, outcome=outcome, detail=detail)
-
-    def _claim(self) -> Claim | None:
-        return self._services.claims.claim(self.job_id, self.token, self._node.id)
 
     def _serve(self, claim: Claim) -> Ending | None:
-        job, lines, node = claim.job, claim.lines, self._node
-        prefilling = node.spec.role == "prefill"
-        self._outbox.written = len(lines)
+        job, lines, node, outbox = claim.job, claim.lines, self._node, self._outbox
+        outbox.written = len(lines)
         if claim.body is None:
-            return _failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
+            return failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
         body = msgspec.json.decode(claim.body, type=Json)
         sent = engine_body(job, body, node.engine_model(job.model))
         call = Call(self.token, job.endpoint, sent, job.headers or {}, node.rank, leg=self._leg(job))
         chosen = plan(node.engine, node.spec.weights, job, call, lines)
-        if prefilling:
-            return self._prefill(chosen)
+        if node.spec.role == "prefill":
+            self._prefill(chosen.call)
+            return None
         if chosen.obstacle:
-            if not self._persist(lambda: self._script("restart")):
+            if not self._script("restart", bool):
                 text = f"The answer was interrupted, and part of it has been sent: {chosen.obstacle}."
-                return _failed(502, "answer_interrupted", text)
-            lines, self._outbox.written = [], 0
+                return failed(502, "answer_interrupted", text)
+            lines, outbox.written, outbox.restarted = [], 0, True
 
-        transcript = self._outbox.transcript = Transcript(
+        transcript = outbox.transcript = Transcript(
             job, body, lines, hold_tools=self._settings.hold_tool_calls, most_bytes=self._settings.max_answer
         )
-        self._outbox.watched = job.seen or job.kind == "job"
-        if chosen.mode == "text" and chosen.call.resume:
-            transcript.continue_text(chosen.call.resume.text, chosen.call.resume.tokens, body.get("stop"))
+        outbox.watched = job.seen or job.kind == "job"
+        if resume := chosen.call.resume:
+            transcript.carry_on(resume, body.get("stop"), from_text=chosen.mode == "text")
         if chosen.spent:
             transcript.end_with("length")
-            return Ending(outcome="completed", usage=transcript.close())
-        return self._generate(chosen.call, transcript)
+        else:
+            self._generate(chosen.call, transcript)
+        return Ending(outcome="completed", usage=transcript.close())
 
-    def _generate(self, call: Call, transcript: Transcript) -> Ending | None:
+    def _generate(self, call: Call, transcript: Transcript) -> None:
+        """Returns only with a finished answer."""
         # A whole answer shows no progress, so only the job's own deadline bounds it.
         timed = call.body.get("stream") or call.endpoint in (EMBEDDINGS, COUNT_TOKENS)
-        result = self._supervise(lambda: self._stream(call, transcript), timed=bool(timed))
-        clean = result is None and self._verdict is None
-        if self._outbox.over.is_set():
-            return None
-        if transcript.finished(clean_end=clean):
-            return Ending(outcome="completed", usage=transcript.close())
-        return self._verdict or self._ending_for(result or Fault("the engine hung up without finishing"))
+        timeout = self._settings.first_token_timeout if timed else math.inf
+        try:
+            self._watchdog.run(lambda: self._stream(call, transcript), timeout)
+        except (EngineError, Stalled, Stopped):
+            if not transcript.finished(clean_end=False):
+                raise
+        if not transcript.finished(clean_end=True):
+            raise Fault("the engine hung up without finishing")
 
     def _stream(self, call: Call, transcript: Transcript) -> None:
-        outbox, reporter, node = self._outbox, self._services.reporter, self._node
+        outbox, node, stall = self._outbox, self._node, self._settings.stall_timeout
         with closing(node.engine.run(call)) as outputs:
             for output in outputs:
                 transcript.take(output)
@@ -156,96 +156,60 @@ class Attempt:
                     outbox.first_token = now
                 if transcript.stopped:
                     return
-                wait = self._settings.stall_timeout
-                self._deadline = now + (
-                    min(wait, _USAGE_WAIT) if transcript.finished(clean_end=False) else wait
+                self._watchdog.allow(
+                    min(stall, _USAGE_WAIT) if transcript.finished(clean_end=False) else stall
                 )
                 if len(transcript.lines) > outbox.written:
-                    reporter.post(outbox, urgent=first and outbox.watched)
+                    self._services.reporter.post(outbox, urgent=first and outbox.watched)
 
-    def _prefill(self, chosen: Plan) -> Ending | None:
-        result = self._supervise(lambda: self._node.engine.prefill(chosen.call), timed=True)
-        if not isinstance(result, dict):
-            return self._verdict or (None if self._outbox.over.is_set() else self._ending_for(result))
+    def _prefill(self, call: Call) -> None:
+        result = self._watchdog.run(
+            lambda: self._node.engine.prefill(call), self._settings.first_token_timeout
+        )
         self._node.progress_at = time.monotonic()
         tokens = result.get("prompt_tokens")
-        exact = tokens if type(tokens) is int and tokens > 0 and not chosen.call.resume else None
-        handoff = msgspec.json.encode(result).decode()
-        self._persist(lambda: self._script("hand_off", handoff=handoff, prompt_tokens=exact))
-        return None
+        exact = tokens if type(tokens) is int and tokens > 0 and not call.resume else None
+        self._script("hand_off", bool, handoff=msgspec.json.encode(result).decode(), prompt_tokens=exact)
 
     def _leg(self, job: Job) -> Leg | None:
         attempt = job.attempt
-        if not (attempt and attempt.prefill and attempt.protocol):
+        if not (attempt and attempt.protocol and (prefill := attempt.prefill)):
             return None
-        if attempt.handoff:
-            self.take_handoff(attempt.handoff)
-        ids = [attempt.prefill]
-        found = self._persist(lambda: get_nodes(self._services.store, ids))
-        if not found:
+        self._note_handoff(job)
+        own = prefill == self._node.id
+        info = self._node.info if own else self._persist(lambda: self._services.claims.node_info(prefill))
+        if info is None:
             raise Busy("its prefill node has gone")
         room = int(self.token[:16], 16) >> 1
-        return Leg(attempt.protocol, room, found[0].info.contact, found[0].info.rank, self._await_handoff)
+        return Leg(attempt.protocol, room, info.contact, info.rank, self._await_handoff)
+
+    def _note_handoff(self, job: Job | None) -> None:
+        if job and job.attempt and job.attempt.handoff:
+            self.take_handoff(job.attempt.handoff)
 
     def _await_handoff(self) -> Json:
         # The prefill leg has a deadline of its own, and is the one to blame until it is done.
-        deadline, self._deadline = self._deadline, math.inf
-        while not self._handed_off.wait(1.0):
-            # The message may be lost. Claims are shared, so this greenlet, which may be killed, makes none.
-            claim = gevent.spawn(self._persist, self._claim).get()
-            if claim and claim.job.attempt and claim.job.attempt.handoff:
-                self.take_handoff(claim.job.attempt.handoff)
-        if deadline < math.inf:
-            self._deadline = time.monotonic() + self._settings.first_token_timeout
-        return msgspec.json.decode(self._handoff or "{}", type=Json)
+        with self._watchdog.suspended():
+            while (handoff := self._handoff.wait(_ASK_FOR_HANDOFF)) is None:
+                # The message may be lost. This greenlet may be killed, so another does the asking.
+                self._note_handoff(gevent.spawn(self._script, "claim", Job | None).get())
+        return msgspec.json.decode(handoff, type=Json)
 
-    def _supervise(self, work: Callable[[], Any], *, timed: bool) -> Any:
-        """Run `work` until it ends, stalls or is stopped. Returns its result or the exception that ended it."""
-        if self._verdict or self._outbox.over.is_set():
-            return None
-        settings = self._settings
-        self._deadline = time.monotonic() + settings.first_token_timeout if timed else math.inf
-        child = self._child = gevent.spawn(_outcome_of, work)
-        while not child.ready():
-            left = self._deadline - time.monotonic()
-            if left <= 0:
-                phase = "between tokens" if self._outbox.first_token else "before its first token"
-                self._verdict = Ending(outcome="stalled", detail=f"the engine stalled {phase}")
-                child.kill()
-            else:
-                # The child may move the deadline closer.
-                child.join(min(left, settings.stall_timeout, _USAGE_WAIT))
-        return child.value
-
-    def _stop(self) -> None:
-        child, self._child = self._child, None
-        # Only once: a second kill would break into the adapter's clean-up.
-        if child is not None:
-            child.kill(block=False)
-
-    def _ending_for(self, error: BaseException) -> Ending:
-        detail = str(error)[:_LONGEST_DETAIL]
-        if isinstance(error, Rejected):
-            return _rejected(error)
-        if isinstance(error, TooLong):
-            return _failed(400, "answer_too_long", f"The answer outgrew {self._settings.max_answer} bytes.")
-        if isinstance(error, Busy):
-            pause = min(error.retry_after or _BUSY_PAUSE, _LONGEST_BUSY_PAUSE)
-            return Ending(outcome="busy", detail=detail, pause=ms(pause))
-        if not isinstance(error, EngineError):
-            log.error("attempt.crashed", job=self.job_id, node=self._node.name, exc_info=error)
-            detail = f"its output could not be read ({type(error).__name__})"
+    def _ending_for(self, error: Exception) -> Ending:
+        if isinstance(error, Stopped):
+            return Ending(outcome="drained", detail="the node was drained")
+        if isinstance(error, Stalled):
+            phase = "between tokens" if self._outbox.first_token else "before its first token"
+            return Ending(outcome="stalled", detail=f"the engine stalled {phase}")
         if isinstance(error, Unreachable | Died):
             self._node.suspect_engine()
-        # Heroku signals the engine along with its worker, which is no fault of the job's.
-        if self._node.draining:
-            return Ending(outcome="drained", detail=detail)
-        if isinstance(error, Unreachable):
-            return Ending(outcome="unreachable", detail=detail)
-        return Ending(outcome="engine_died" if isinstance(error, Died) else "engine_error", detail=detail)
+        elif not isinstance(error, EngineError | TooLong):
+            log.error("attempt.crashed", job=self.job_id, node=self._node.name, exc_info=error)
+        return ending_for(error, draining=self._node.draining)
 
-    def _script(self, name: str, **args: Any) -> Any:
-        return self._services.store.run(name, job=self.job_id, token=self.token, node=self._node.id, **args)
+    def _script(self, name: str, kind: Any, **args: Any) -> Any:
+        args |= {"job": self.job_id, "token": self.token, "node": self._node.id}
+        return self._persist(lambda: self._services.claims.run(name, kind, **args))
 
     def _persist(self, action: Callable[[], T]) -> T | None:
         """Keep trying through an outage, until the attempt is known to be over."""
@@ -255,22 +219,3 @@ class Attempt:
             except redis.RedisError:
                 gevent.sleep(_RETRY)
         return None
-
-
-def _outcome_of(work: Callable[[], Any]) -> Any:
-    try:
-        return work()
-    except Exception as error:
-        return error
-
-
-def _failed(status: int, code: str, message: str, detail: str | None = None) -> Ending:
-    return Ending(
-        outcome="failed", detail=code, error=Failure(status=status, code=code, message=message, detail=detail)
-    )
-
-
-def _rejected(error: Rejected) -> Ending:
-    own = msgspec.json.encode(error.error)
-    detail = own.decode() if len(own) <= _LONGEST_ERROR else "{}"
-    return _failed(error.status, "engine_rejected", str(error)[:_LONGEST_ERROR], detail)

@@ -34,6 +34,7 @@ class Outbox:
     on_over: Callable[[], None]
     transcript: Transcript | None = None
     watched: bool = True
+    restarted: bool = False  # it emptied the log, to start the answer over
     written: int = 0
     first_token: float | None = None
     ending: Ending | None = None
@@ -71,7 +72,8 @@ class Reporter:
                 self._flush(self._take())
 
     def _take(self) -> list[Outbox]:
-        soon, endings, taken = time.monotonic() + _GATHER, 0, []
+        soon, endings = time.monotonic() + _GATHER, 0
+        taken: list[Outbox] = []
         for outbox, due in list(self._due.items()):
             if outbox.over.is_set():
                 del self._due[outbox]
@@ -110,12 +112,6 @@ class Reporter:
             return
         outbox.written = length
         have = len(outbox.transcript.lines) if outbox.transcript else 0
-        if length > have:
-            # A failover undid this attempt's restart. The next one starts from what Redis holds.
-            outbox.transcript, outbox.ending = (
-                None,
-                Ending(outcome="drained", detail="its log was rolled back"),
-            )
         if outbox.ending or length < have:
             self.post(outbox, urgent=outbox.ending is not None)
 

@@ -1,6 +1,5 @@
 """Whether an interrupted answer can be continued, and with what request."""
 
-import os
 from typing import Any
 
 from tasks.engine import CHAT, COMPLETIONS, Json, Resume
@@ -101,6 +100,6 @@ class Seam:
         return bool(self._rests)
 
     def feed(self, text: str) -> None:
-        alive = [rest for rest in self._rests if os.path.commonprefix([rest, text]) in (rest, text)]
+        alive = [rest for rest in self._rests if rest.startswith(text) or text.startswith(rest)]
         self._rests = [rest[len(text) :] for rest in alive]
         self.stopped = "" in self._rests

@@ -5,10 +5,10 @@ first token, the finish (it goes out with the usage and the job's end), and on r
 """
 
 import re
-from typing import Any
+from typing import Any, TypeGuard
 
 from tasks.answers import ENVELOPE, as_chunks
-from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output
+from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output, Resume
 from tasks.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
 from tasks.records import Job, Usage
 from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
@@ -41,17 +41,21 @@ class Transcript:
         self._running_usage = isinstance(options, dict) and bool(options.get("continuous_usage_stats"))
         self._resumed = bool(lines)
         self._size = sum(map(len, lines))
-        self._held: list[tuple[bytes, bytes, Json]] = []
+        self._held: list[bytes] = []
         self._in_tool_call = self._closed = False
         self._finished: dict[Any, bool] = {}
         self._usage: Json = {}
         self._usage_chunk: Json = {"choices": []}
-        self._tokens = self._spent = 0
+        self._tokens = 0  # of all attempts
+        self._as_prompt = 0  # tokens of earlier attempts that the engine takes for prompt
+        self._estimated = False
         self._seam: Seam | None = None
 
-    def continue_text(self, text: str, tokens: int, stop: Any) -> None:
-        """The engine takes the earlier text for prompt, so stop strings and usage are mended here."""
-        self._spent, self._seam = tokens, Seam(stop, text)
+    def carry_on(self, resume: Resume, stop: Any, *, from_text: bool) -> None:
+        """From text, the engine takes the answer so far for prompt, so stop strings and usage are mended."""
+        self._tokens = resume.tokens
+        if from_text:
+            self._as_prompt, self._seam = resume.tokens, Seam(stop, resume.text)
 
     def finished(self, *, clean_end: bool) -> bool:
         """After a clean end, an engine that ignores `n` is taken at its word."""
@@ -61,7 +65,8 @@ class Transcript:
         return enough and all(self._finished.values())
 
     def take(self, output: Output) -> None:
-        self.prompt_tokens = output.prompt_tokens or self.prompt_tokens
+        if _is_count(output.prompt_tokens) and output.prompt_tokens > self._as_prompt:
+            self.prompt_tokens = output.prompt_tokens - self._as_prompt
         chunked = self._job.endpoint in (CHAT, COMPLETIONS)
         if not output.whole:
             self._chunk(output) if chunked else self._event(output)
@@ -75,25 +80,26 @@ class Transcript:
             if "model" in output.data:
                 output.data["model"] = self._job.model
             self._usage = output.data.get("usage") or {}
-            self._held.append((WHOLE, b"", output.data))
+            self._hold(WHOLE, b"", output.data)
             self.started = self._closed = True
 
     def end_with(self, reason: str) -> None:
         """Finish where the engine cannot know that the answer has ended: at the seam."""
         part: Json = {"delta": {}} if self._job.endpoint == CHAT else {"text": ""}
-        self._held = [(CHUNK, b"0", {"choices": [{"index": 0, **part, "finish_reason": reason}]})]
-        prompt, completion = self._job.prompt_tokens, self._spent + self._tokens
+        self._held.clear()
+        self._hold(CHUNK, b"0", {"choices": [{"index": 0, **part, "finish_reason": reason}]})
+        prompt, completion = self.prompt_tokens or self._job.prompt_tokens, self._tokens
         self._usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
         }
-        self._closed = self.stopped = True
+        self._closed = self.stopped = self._estimated = True
 
     def close(self) -> Usage:
         """Write all that was held. The caller reports it together with the job's end."""
-        if self._usage and self._held and self._held[-1][0] == CHUNK:
-            self._held.append((USAGE, b"", self._usage_chunk | {"usage": self._usage}))
+        if self._usage and self._held and self._held[-1].startswith(CHUNK):
+            self._hold(USAGE, b"", self._usage_chunk | {"usage": self._usage})
         self._release()
         return self._counted()
 
@@ -103,8 +109,8 @@ class Transcript:
             data.pop(name, None)
         choices = data.get("choices") or ()
         if usage := data.get("usage"):
-            if self._spent:
-                mend_usage(usage, self._spent)
+            if self._as_prompt:
+                mend_usage(usage, self._as_prompt)
             self._usage = usage
             if not choices:
                 self._usage_chunk = data | {"choices": []}
@@ -126,18 +132,17 @@ class Transcript:
         if self._resumed and not self.started:
             return
         note = b"=" + b",".join(b"%d" % each for each in ids) if ids else b"%d" % count
-        self._held.append((CHUNK, note, data))
+        self._hold(CHUNK, note, data)
 
         seam = self._seam
         if seam and seam.undecided:
             seam.feed("".join(map(text_of, choices)))
-            if seam.stopped:
-                return self.end_with("stop")
-        if self.started and not (
+        if seam and seam.stopped:
+            self.end_with("stop")
+        elif self.started and not (
             self._in_tool_call or (seam and seam.undecided) or all(self._finished.values())
         ):
             self._release()
-        return None
 
     def _choice(self, choice: Json) -> bool:
         """Note one choice of a chunk, and say whether it has any content."""
@@ -169,33 +174,41 @@ class Transcript:
         self._tokens += name.endswith("delta")
         self.started |= name not in _PREAMBLE and not name.endswith(("_start", ".added"))
         self._closed |= name in _LAST_EVENTS
-        self._held.append((NAMED, name.encode(), data))
+        self._hold(NAMED, name.encode(), data)
         if self.started and not (self._in_tool_call or self._closed):
             self._release()
 
+    def _hold(self, kind: bytes, note: bytes, data: Json) -> None:
+        before = self._held or self.lines
+        line = write_entry(checksum(before[-1]) if before else START, kind, note, data)
+        self._size += len(line)
+        if self._size > self._most_bytes:
+            raise TooLong(f"The answer outgrew {self._most_bytes} bytes.")
+        self._held.append(line)
+
     def _release(self) -> None:
-        for kind, note, data in self._held:
-            line = write_entry(checksum(self.lines[-1]) if self.lines else START, kind, note, data)
-            self._size += len(line)
-            if self._size > self._most_bytes:
-                raise TooLong
-            self.lines.append(line)
+        self.lines += self._held
         self._held.clear()
 
     def _counted(self) -> Usage:
         usage = self._usage
         if not usage:
             prompt = self.prompt_tokens or self._job.prompt_tokens
-            return Usage(prompt_tokens=prompt, completion_tokens=self._spent + self._tokens, estimated=True)
+            return Usage(prompt_tokens=prompt, completion_tokens=self._tokens, estimated=True)
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         read = _count(usage, "cache_read_input_tokens")  # Anthropic's input_tokens leaves these out
         return Usage(
             prompt_tokens=_count(usage, "prompt_tokens", "input_tokens") + read,
             completion_tokens=_count(usage, "completion_tokens", "output_tokens"),
             cached_tokens=_count(details, "cached_tokens") + read,
+            estimated=self._estimated,
         )
+
+
+def _is_count(value: Any) -> TypeGuard[int]:
+    return type(value) is int and 0 <= value < 1 << 40
 
 
 def _count(usage: Any, *names: str) -> int:
     values = [usage.get(name) for name in names] if isinstance(usage, dict) else []
-    return next((value for value in values if type(value) is int and 0 <= value < 1 << 40), 0)
+    return next((value for value in values if _is_count(value)), 0)

@@ -77,7 +77,7 @@ class Follower:
     def wait(self, timeout: float) -> list[Entry]:
         """Wait for the job's end or, if live, for entries. Without `live` they come all at once, at the end.
 
-        Raises ClientGone, or a Refusal if the answer is lost.
+        Raises ClientGone, or a Refusal if the answer is lost or the gateway stops.
         """
         deadline, mailbox = time.monotonic() + timeout, self._mailbox
         while not self.done:
@@ -90,6 +90,9 @@ class Follower:
                 self._read()
             if self.done or (self._live and self._fresh):
                 break
+            if self._hub.stopping:
+                text = f"The gateway is stopping. The job runs on: see /v1/jobs/{self.job.id}/events."
+                raise Refusal(503, "gateway_stopping", text, retry_after=1)
             if not mailbox.missed:
                 if now >= deadline:
                     return []
@@ -180,18 +183,18 @@ class Follower:
         self._take_page(page, reply[1])
 
     def _take_page(self, page: _Page, lines: list[bytes]) -> None:
-        job = page.job
+        job, from_start = page.job, not self.offset
         if page.length < job.length:
             raise Refusal(410, "text_expired", "The job's answer is no longer kept.")
         if page.length < self.offset:
-            # A failover has cut the log, and the worker will replay it; or the client asked to start further on.
+            # A failover has cut the log, and the worker will replay it; or the client starts further on.
             matches = self._last is None or (self._live and not job.ended)
         elif self.offset:
             self._last = self._last or checksum(lines[0])
             matches = self._last == checksum(lines[0]) and self._accept(lines[1:])
         else:
             matches = self._accept(lines)
-        if not matches and self._live:
+        if not matches and (self._live or from_start):
             # A job that ended badly has its own story, which matters more than the cut.
             if job.error is None:
                 raise Refusal(

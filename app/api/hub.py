@@ -49,6 +49,7 @@ class Hub:
         self.id = secrets.token_hex(6)
         self.store = store
         self.open_count = 0
+        self.stopping = False
         self._capacity = capacity
         self._mailboxes: dict[str, list[Mailbox]] = {}
         self._owed: deque[ScriptCall] = deque(maxlen=_MOST_OWED)
@@ -59,6 +60,11 @@ class Hub:
         gevent.spawn(self._listen)
         gevent.spawn(self._tick)
         self._subscribed.wait(1)
+
+    def stop(self) -> None:
+        """Have every open response end with an error. Their jobs run on."""
+        self.stopping = True
+        self._alert_all()
 
     @property
     def redis_away(self) -> bool:
@@ -92,6 +98,11 @@ class Hub:
                 return
         self._owed.append(call)
 
+    def _alert_all(self) -> None:
+        for mailbox in (each for named in self._mailboxes.values() for each in named):
+            mailbox.missed = True
+            mailbox.ready.set()
+
     def _listen(self) -> None:
         connection = self.store.dedicated_connection()
         while True:
@@ -100,9 +111,7 @@ class Hub:
                 connection.read_response()
                 self._subscribed.set()
                 self._broken = False
-                for mailbox in (each for named in self._mailboxes.values() for each in named):
-                    mailbox.missed = True
-                    mailbox.ready.set()
+                self._alert_all()
                 self._relay(connection)
             except redis.RedisError as error:
                 # Once is no outage: Redis drops a subscriber that falls behind.
@@ -117,7 +126,7 @@ class Hub:
         pinged = False
         while True:
             try:
-                message = connection.read_response(disconnect_on_error=False)  # type: ignore[no-untyped-call]
+                message = connection.read_response(disconnect_on_error=False)
             except redis.TimeoutError:
                 if pinged:
                     raise
@@ -131,7 +140,7 @@ class Hub:
                         mailbox.put(frame)
 
     def _tick(self) -> None:
-        """Shows that this gateway is alive and sweeps, so that its jobs time out with no clock and no worker."""
+        """Shows that this gateway is alive, and sweeps: its jobs time out with no clock and no worker."""
         while True:
             gevent.sleep(_RECONNECT if self.store.away else _TICK)
             if not (self._mailboxes or self._owed or self.store.away):

@@ -19,12 +19,16 @@ _SPARE_FILES = 64
 # Longer than the 60 s of common load balancers, so that they are the ones to close.
 _IDLE_SECONDS = 75
 _LAST_CHANCE = 0.5
+# After the drain timeout: the time for open responses to send their error, before gunicorn cuts them.
+_FAREWELL = 3
 # A client that neither sends nor reads for this long, when it should, has gone.
 _STUCK_CLIENT = 120
 
 
 class Worker(GeventWorker):  # type: ignore[misc]
-    """Closes idle connections when it stops; gunicorn's own waits out the whole graceful time for them."""
+    """Stops better than gunicorn's own, which waits out its graceful time for idle connections and then cuts
+    open responses. Behind some proxies a cut stream looks finished, so they end with an error event here.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -33,7 +37,8 @@ class Worker(GeventWorker):  # type: ignore[misc]
     @contextmanager
     def timeout_ctx(self) -> Iterator[None]:
         me = gevent.getcurrent()
-        with gevent.Timeout(self.cfg.keepalive if self.alive else _LAST_CHANCE, False) as self._idle[me]:
+        seconds = self.cfg.keepalive if self.alive else _LAST_CHANCE
+        with gevent.Timeout(seconds, False) as self._idle[me]:  # type: ignore[arg-type]
             try:
                 yield
             finally:
@@ -46,6 +51,10 @@ class Worker(GeventWorker):  # type: ignore[misc]
     def handle_exit(self, sig: int, frame: Any) -> None:
         super().handle_exit(sig, frame)
         gevent.spawn_later(_LAST_CHANCE, self._close_idle)
+        gevent.spawn_later(self.cfg.graceful_timeout - _FAREWELL, self._end_responses)
+
+    def _end_responses(self) -> None:
+        self.wsgi.extensions["inferq"].hub.stop()
 
     def _close_idle(self) -> None:
         def expire(waiter: Any) -> None:
@@ -104,7 +113,7 @@ def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
         "worker_connections": stream_capacity(settings) + _SPARE_CONNECTIONS,
         "backlog": 4096,
         "keepalive": _IDLE_SECONDS,
-        "graceful_timeout": settings.web_drain_timeout,
+        "graceful_timeout": settings.web_drain_timeout + _FAREWELL,
         "control_socket_disable": True,
         "loglevel": "warning",
         "proc_name": "inferq web",

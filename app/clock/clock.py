@@ -18,6 +18,7 @@ from apscheduler.schedulers.background import BackgroundScheduler
 
 from app.clock.duty import Duty
 from app.clock.settings import ClockSettings
+from tasks.errors import SetupError
 from tasks.lease import CLOCK_LEASE, Lease
 from tasks.logs import get_logger
 from tasks.store import OUTAGES, Store
@@ -34,11 +35,12 @@ class Clock:
         self._leading = False
         self._always = [Duty("lead", settings.clock_lease / 6, self._renew), *always]
         self._duties = duties
+        self._stop = threading.Event()
+        self._fatal: SetupError | None = None
 
     def run(self) -> None:
-        stop = threading.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: stop.set())
+            signal.signal(number, lambda *_: self._stop.set())
         # A pass that is still running when the next is due is ordinary, and no cause for a warning.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         threads = ThreadPoolExecutor(len(self._always) + len(self._duties))
@@ -54,13 +56,20 @@ class Clock:
             )
         scheduler.start()
         log.info("clock.started")
-        stop.wait()
+        self._stop.wait()
         scheduler.shutdown()
+        if self._fatal:
+            raise self._fatal
         with suppress(redis.RedisError):
             self._lease.release()
 
     def _renew(self) -> None:
-        leading = self._lease.renew()
+        try:
+            leading = self._lease.renew()
+        except SetupError as error:  # a newer inferq has changed the layout
+            self._fatal = error
+            self._stop.set()
+            return
         if leading != self._leading:
             log.info("clock.leading" if leading else "clock.following")
         self._leading = leading
