@@ -155,8 +155,8 @@ def compare(trace: Sequence[Request], swell: str, seconds: float, seed: int) -> 
     }
     print(f"\n{swell}: {SWELLS[swell]}")
     print(
-        f"{len(requests):,} requests; a node has {hardware.slots} slots, prefills {1 / hardware.prefill_pace:,.0f}"
-        f" tokens/s and, when full, a token takes {hardware.decode_pace * 1000:.0f} ms"
+        f"{len(requests):,} requests; a node has {hardware.slots} slots, prefills"
+        f" {1 / hardware.prefill_pace:,.0f} tokens/s and, when full, a token takes {hardware.decode_pace * 1000:.0f} ms"
     )
     print(f"{'':18}{'within 2 s':>11}{'p99 s':>8}{'node-hours':>12}{'ratio':>7}{'peak':>6}{'changes':>9}")
     for name, result in results.items():
@@ -193,7 +193,7 @@ def tripling(trace: Sequence[Request], hardware: Hardware, swell: str, seed: int
     before, later = result.counts[int(step / TICK) - 1], result.counts[int(step / TICK) :]
     print(
         f"sudden tripling (3 to 9 times): back on target after {recovered} s; longest first token"
-        f" {max(wait for _, wait in after):.0f} s; nodes {before}, at most {max(later)}, in the end {later[-1]}"
+        f" {max(wait for _, wait in after):.0f} s; nodes {before}, up to {max(later)}, last {later[-1]}"
     )
 
 

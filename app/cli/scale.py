@@ -81,10 +81,8 @@ def _show(store: Store, model: str | None, as_json: bool) -> None:
                 printable(pool.reason or ""),
             )
             notes += [f"{each.model}: {pool.problem}"] if pool.problem else []
-        if each.unacknowledged_for is not None:
-            notes.append(
-                f"{each.model}: decision {each.decision_id} is unacknowledged after {each.unacknowledged_for:.0f} s"
-            )
+        if (waited := each.unacknowledged_for) is not None:
+            notes.append(f"{each.model}: decision {each.decision_id} is unacknowledged after {waited:.0f} s")
     Console(markup=False, emoji=False, highlight=False).print(table)
     for note in notes:
         click.echo(printable(note))

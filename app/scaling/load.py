@@ -6,7 +6,7 @@ from msgspec import Struct
 from msgspec.structs import astuple, replace
 
 TREND_WINDOWS = 3  # the slow average, against which growth is measured, spans so many windows
-PACE_WINDOWS = 10  # the slowest pace is forgotten over so many
+PEAK_WINDOWS = 10  # the slowest pace and the most live jobs are forgotten over so many
 
 
 class Counters(Struct, frozen=True):
@@ -40,6 +40,7 @@ class Load(Struct, frozen=True):
     backlog: int = 0
     oldest_wait: float = 0.0
     running: float = 0.0  # on average
+    most_live: float = 0.0  # jobs that lately ran or waited at once
     active_at: float = 0.0  # when a job last arrived, waited or ran
 
     def forecast(self, seconds: float) -> float:
@@ -78,6 +79,7 @@ def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
     surging = step.arrivals > 1.5 * expected + 4 * math.sqrt(expected + 1)
     # Two readings in a row far beyond chance are a new level, not a burst: the averages start afresh.
     watched = seconds if surging and gauge.surging else gauge.watched + seconds
+    watched = max(watched, window / 12)  # a moment's arrivals are no rate
 
     def average(value: float, new: float, span: float) -> float:
         # Weighted by the time watched so far, so that the first readings are not averaged with zeros.
@@ -97,7 +99,7 @@ def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
         max(recent.answer_tokens, recent.finished),
     )
     decode_pace = _ratio(recent.decode_seconds, answer_tokens)
-    faded = math.exp(-seconds / (window * PACE_WINDOWS))
+    faded = math.exp(-seconds / (window * PEAK_WINDOWS))
     load = replace(
         load,
         measured=True,
@@ -108,6 +110,7 @@ def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
         prefill_pace=_ratio(recent.prefill_seconds, prompt_tokens),
         decode_pace=decode_pace,
         busy_decode_pace=decode_pace + max(0.0, old.busy_decode_pace - decode_pace) * faded,
+        most_live=max(reading.running + reading.backlog, old.most_live * faded),
         running=average(old.running, reading.running, window / 2),
     )
     return Gauge(now, reading.counters, recent, watched, slow_rate, surging, load)

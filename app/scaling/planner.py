@@ -1,6 +1,5 @@
 """The planner's pass: read the queue, ask the policy, share the GPUs, and publish what has changed."""
 
-import math
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -20,6 +19,7 @@ from app.scaling.settings import PlannerSettings
 from app.scaling.workers import Worker, in_pool
 from tasks.engine import Role
 from tasks.fleet import list_nodes
+from tasks.jobs import waiting_jobs
 from tasks.logs import get_logger
 from tasks.records import Node
 from tasks.stats import ModelStats, model_stats
@@ -27,7 +27,7 @@ from tasks.store import Store
 
 log = get_logger(__name__)
 
-FULL = 0.9  # of a pool's slots, from which jobs wait for it
+FULL = 0.9  # of a pool's slots, from which it is the reason that jobs wait
 LONGEST_REMOVAL = 600.0  # seconds after which a removed model is forgotten, acknowledged or not
 
 
@@ -158,19 +158,20 @@ class Planner:
         if desired == UNSET or (self._settings.advice_only and role not in model.pins):
             desired = max(len(own), (report and report.count) or 0)
         slots = sum(worker.slots for worker in own)
-        fullness = {
-            each: _fullness(model.workers[each])
-            for each, pool in model.declaration.spec.pools.items()
-            if pool.max != 0
-        }
         return Supply(
             desired=desired,
             ready=len(own),
             slots=slots,
             running=sum(worker.running for worker in model.workers[role]),
             outside_slots=sum(worker.slots for worker in serving) - slots,
-            blamed=role == "mixed" or fullness.get(role, 0) >= min(FULL, max(fullness.values(), default=0)),
+            blamed=_full(model.workers[role]) or (role != "prefill" and self._lacks_memory(model)),
         )
+
+    def _lacks_memory(self, model: _Model) -> bool:
+        """The one reason to wait beside a free slot that more workers would mend."""
+        backlog = model.plan.gauge.load.backlog
+        waiting = waiting_jobs(self._store, model.declaration.model, 16) if backlog else []
+        return any(job.why == "memory" for job in waiting)
 
     def _limits(self, declaration: Declaration, role: Role) -> Limits:
         spec, settings = declaration.spec, self._settings
@@ -262,9 +263,8 @@ def _reading(stats: ModelStats | None, running: int) -> Reading:
     return Reading(counters, stats.waiting, stats.oldest_wait, running)
 
 
-def _fullness(workers: Sequence[Worker]) -> float:
-    slots = sum(worker.slots for worker in workers)
-    return sum(worker.running for worker in workers) / slots if slots else math.inf
+def _full(workers: Sequence[Worker]) -> bool:
+    return sum(worker.free for worker in workers) <= (1 - FULL) * sum(worker.slots for worker in workers)
 
 
 def _fit(everyone: Sequence[_Model], budget: int) -> None:

@@ -89,7 +89,8 @@ def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory
         return 0, f"no job for {limits.idle_timeout:g} s"
     least = 0 if supply.outside_slots else 1
     if not memory.worker_slots or not (supply.desired or supply.outside_slots):
-        return max(supply.desired, least), f"{load.backlog} waiting, and no worker serves yet"
+        first = 1 if load.backlog else least
+        return max(supply.desired, first), f"{load.backlog} waiting, and no worker serves yet"
     if not load.measured:
         return max(supply.desired, least), "holding, because the load is not known"
     if not live and now - load.active_at >= limits.scale_down_delay / 2:
@@ -98,19 +99,13 @@ def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory
     backlog = load.backlog if supply.blamed else 0
     prefill = load.prompt_tokens * load.prefill_pace
     hold = prefill if limits.role == "prefill" else prefill + load.answer_tokens * load.busy_decode_pace
-    if not hold:  # nothing has finished, so only the live jobs tell
-        slots: float = supply.running + backlog
-        reason = f"{supply.running} running and {backlog} waiting"
-    else:
-        lead = memory.start_seconds
-        rate = load.forecast(lead)
-        # Jobs that are far longer than the finished ones show only as running and waiting.
-        busy = max(rate * hold, min(supply.running, load.running)) * (1 + limits.headroom)
-        patience = max(limits.first_token_target - prefill, limits.first_token_target / 10)
-        slots = _staff(busy, patience / hold) + backlog * hold / max(
-            2 * lead, hold, limits.first_token_target
+    if hold:
+        slots = _slots(limits, supply, load, prefill, hold, memory.start_seconds)
+        reason = (
+            f"{load.rate:.3g} requests/s of {hold:.3g} s each and {backlog} waiting need {slots:.0f} slots"
         )
-        reason = f"{rate:.3g} requests/s of {hold:.3g} s each and {backlog} waiting need {slots:.0f} slots"
+    else:  # nothing has finished, so only the live jobs tell
+        slots, reason = supply.running + backlog, f"{supply.running} running and {backlog} waiting"
     need = max(least, math.ceil((slots - supply.outside_slots) / memory.worker_slots - 1e-9))
 
     if backlog and load.oldest_wait > limits.first_token_target and need <= supply.ready >= supply.desired:
@@ -120,6 +115,18 @@ def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory
     if (thinner := min(math.ceil(supply.ready * strain), supply.running)) > need and strain > 0.8:
         need, reason = thinner, what
     return need, reason
+
+
+def _slots(limits: Limits, supply: Supply, load: Load, prefill: float, hold: float, start: float) -> float:
+    """For jobs that each hold a slot for `hold` seconds, on workers that take `start` seconds to come."""
+    # Jobs that are far longer than the finished ones show only as running and waiting.
+    busy = max(load.forecast(start) * hold, min(supply.running, load.running)) * (1 + limits.headroom)
+    patience = max(limits.first_token_target - prefill, limits.first_token_target / 10)
+    slots: float = _staff(busy, patience / hold)
+    if supply.blamed:
+        slots += load.backlog * hold / max(2 * start, hold, limits.first_token_target)
+    # Erlang's formula assumes many independent clients. A few that each await their answer need no more.
+    return min(slots, math.floor(load.most_live * (1 + 2 * limits.headroom) + 0.5))
 
 
 def _strain(limits: Limits, load: Load, prefill: float) -> tuple[float, str]:

@@ -17,6 +17,7 @@ class Worker:
     state: Literal["serving", "draining", "absent"]
     slots: int = 0
     running: int = 0
+    free: int = 0
     note: str | None = None  # why it is absent
 
 
@@ -47,8 +48,9 @@ def _worker(name: str, nodes: list[Node], model: str, role: Role) -> Worker:
         return Worker(name, first.spec.host, "draining", 0, running)
     # A paused node is the operator's choice, not a failure to mend.
     if up := [node for node in nodes if node.state in ("ready", "paused") and _serves(node, model, role)]:
-        return Worker(name, first.spec.host, "serving", sum(node.spec.slots for node in up), running)
+        slots, free = sum(node.spec.slots for node in up), sum(node.free for node in up)
+        return Worker(name, first.spec.host, "serving", slots, running, free)
     why = first.unhealthy or first.note
     if first.state == "ready":
         why = f"it is a {first.spec.role} worker of {', '.join(first.spec.models[:3])}"
-    return Worker(name, first.spec.host, "absent", 0, running, why and f"{name}: {why}")
+    return Worker(name, first.spec.host, "absent", 0, running, note=why and f"{name}: {why}")

@@ -9,18 +9,25 @@ from tests.support import free_port, until
 
 
 class EtcdServer:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, *options):
+        self.folder, self.options = folder, options
         self.url = f"http://127.0.0.1:{free_port()}"
+        self.more_urls = []
         self.process = None
 
     def start(self):
         assert shutil.which("etcd"), "etcd is not on PATH; bin/test installs it"
-        urls = ["--listen-client-urls", self.url, "--advertise-client-urls", self.url]
+        urls = [
+            "--listen-client-urls",
+            ",".join([self.url, *self.more_urls]),
+            "--advertise-client-urls",
+            self.url,
+        ]
         urls += ["--listen-peer-urls", f"http://127.0.0.1:{free_port()}"]
         quick = ["--heartbeat-interval", "10", "--election-timeout", "50"]
         self.process = subprocess.Popen(
-            ["etcd", "--data-dir", str(self.folder / "etcd"), *urls, *quick], stderr=subprocess.DEVNULL
+            ["etcd", "--data-dir", str(self.folder / "etcd"), *urls, *quick, *self.options],
+            stderr=subprocess.DEVNULL,
         )
         until(self._answers)
         return self

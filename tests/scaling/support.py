@@ -1,10 +1,28 @@
 """What the scaling tests share."""
 
+import itertools
+import subprocess
+
+from app.intake.callers import ADMIN
+from app.intake.intake import Intake, Order
+from app.intake.settings import QueueSettings
 from app.scaling.declaration import Declaration, ModelSpec, PoolSpec
-from app.scaling.providers import Pool
+from app.scaling.providers import Inventory, Member, Pool
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
 from app.scaling.workers import Worker
+from tasks.engine import CHAT
+from tasks.records import BreakerRules, NodeSpec
+from tests.cluster import chat_body
+
+HOUR = 3_600_000
+
+
+def make_certificate(folder):
+    """A self-signed one for 127.0.0.1, as tls.crt and tls.key. Returns their paths."""
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=test"
+    subprocess.run([*command.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True)
+    return str(folder / "tls.crt"), str(folder / "tls.key")
 
 
 def pool(model="m", role="mixed", target=None, gpus=1, **spec):
@@ -38,3 +56,61 @@ class Passes:
         self.drained.append(name)
         self.workers[name] = Worker(name, "host", "draining", 4, self.workers[name].running)
         return self.workers[name].running
+
+
+def join(store, name, model="m", role="mixed", slots=2):
+    """A ready node in the real queue, without a process. It keeps the jobs that it is given."""
+    spec = NodeSpec(
+        name=name,
+        worker=name,
+        host="host",
+        role=role,
+        slots=slots,
+        tier=0,
+        kind="openai",
+        weights="w",
+        silence=HOUR,
+        forget=HOUR,
+        claim_timeout=HOUR,
+        reserve=0,
+        breaker=BreakerRules(failures=5, window=HOUR, open=HOUR, successes=1),
+        models=[model],
+        endpoints=[CHAT],
+        protocols=["tcp"],
+    )
+    store.run("register", node=name, spec=spec, info="{}")
+    store.run("heartbeat", node=name, interval=HOUR, attempts={}, up=True, revivals=0)
+
+
+def submit(store, count=1, model="m", kind="job", endpoint=CHAT):
+    """Returns the jobs."""
+    body, intake = chat_body(model=model, input="Hello"), Intake(store, QueueSettings())
+    orders = [Order(kind=kind, endpoint=endpoint, body=body, raw=b"{}", caller=ADMIN) for _ in range(count)]
+    return [intake.submit(order).job for order in orders]
+
+
+class Cloud:
+    """A provider whose workers join the queue when the test lets them arrive."""
+
+    def __init__(self, store, gpus=None):
+        self.store, self.gpus = store, gpus
+        self.counts, self.members, self.numbers = {}, [], itertools.count()
+
+    def read(self, pools):
+        self.pools = {each.type: each for each in pools}
+        self.counts = {kind: self.counts.get(kind, 0) for kind in self.pools}
+        return Inventory(dict(self.counts), list(self.members), gpus=self.gpus)
+
+    def submit(self, request):
+        self.counts |= request.counts
+        for gone in request.delete:
+            self.members = [each for each in self.members if each.id != gone.id]
+            self.store.run("leave", node=gone.id)
+        for kind, count in request.counts.items():
+            for _ in range(count - sum(each.type == kind for each in self.members)):
+                name = f"w{next(self.numbers)}"
+                self.members.append(Member(name, kind, name, "starting", detail="no machine is free"))
+
+    def arrive(self):
+        for each in self.members:
+            join(self.store, each.id, self.pools[each.type].declaration.model, self.pools[each.type].role)

@@ -16,10 +16,12 @@ from app.scaling.redis_board import RedisBoard
 from app.scaling.settings import EtcdSettings
 from tasks.errors import SetupError
 from tests.scaling.etcd_server import EtcdServer
+from tests.scaling.support import make_certificate
+from tests.support import free_port
 
 
-def etcd_board(url):
-    return contextlib.closing(EtcdBoard(EtcdSettings(etcd_url=url, etcd_timeout=30)))
+def etcd_board(url, **settings):
+    return contextlib.closing(EtcdBoard(EtcdSettings(etcd_url=url, etcd_timeout=30, **settings)))
 
 
 @pytest.fixture(params=["etcd", "redis"])
@@ -184,6 +186,18 @@ def test_etcd_with_a_password_and_a_dead_first_endpoint(tmp_path):
             _, revision = board.read("n")
             assert Coordinator(board, "n").update({"mixed": 1}) == "published"
             board.watch({"n": revision}, 3600)
+
+
+def test_etcd_over_tls_with_a_client_certificate(tmp_path):
+    certificate, key = make_certificate(tmp_path)
+    trust = [f"--cert-file={certificate}", f"--key-file={key}", f"--trusted-ca-file={certificate}"]
+    etcd, url = EtcdServer(tmp_path, *trust, "--client-cert-auth"), f"https://127.0.0.1:{free_port()}"
+    etcd.more_urls.append(url)
+    with etcd:
+        with etcd_board(url, etcd_ca=certificate) as board, pytest.raises(BoardDown):
+            board.read("n")
+        with etcd_board(url, etcd_ca=certificate, etcd_cert=certificate, etcd_key=key) as board:
+            assert Coordinator(board, "n").update({"mixed": 1}) == "published"
 
 
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "http://127.0.0.1:port"])

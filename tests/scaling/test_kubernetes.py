@@ -16,7 +16,7 @@ import yaml
 from app.scaling.providers import ProviderError
 from app.scaling.providers.kubernetes import KubernetesProvider
 from app.scaling.settings import ScalerSettings
-from tests.scaling.support import Passes, pool
+from tests.scaling.support import Passes, make_certificate, pool
 from tests.support import free_port, until
 
 pytestmark = pytest.mark.optin
@@ -70,11 +70,11 @@ def kubernetes(tmp_path_factory, etcd_server):
     folder = tmp_path_factory.mktemp("kubernetes")
     cluster = Kubernetes(folder)
     (folder / "tokens").write_text("admin-token,admin,1,system:masters\n")
-    make_key = "openssl req -x509 -newkey rsa:2048 -nodes -keyout tls.key -out tls.crt -subj /CN=test"
-    subprocess.run([*make_key.split(), "-addext", "subjectAltName=IP:127.0.0.1"], cwd=folder, check=True)
+    make_certificate(folder)
     api_server = f"""kube-apiserver --etcd-servers={etcd_server.url} --secure-port={cluster.port}
         --bind-address=127.0.0.1 --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
-        --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens --authorization-mode=RBAC
+        --tls-cert-file=tls.crt --tls-private-key-file=tls.key --token-auth-file=tokens
+        --authorization-mode=RBAC
         --service-account-key-file=tls.crt --service-account-signing-key-file=tls.key
         --service-account-issuer={cluster.url} --service-cluster-ip-range=10.0.0.0/24"""
     controllers = f"""kube-controller-manager --kubeconfig={cluster.config("admin-token")} --secure-port=0

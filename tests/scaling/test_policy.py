@@ -21,6 +21,7 @@ STEADY = Load(
     prefill_pace=0.0001,
     decode_pace=0.02,
     busy_decode_pace=0.02,
+    most_live=1000,
 )
 
 
@@ -86,6 +87,10 @@ def test_prefill_and_decode_are_sized_apart():
     assert need(waiting, role="decode") > need(waiting, role="decode", blamed=False) == need(role="decode")
 
 
+def test_one_client_that_awaits_each_answer_needs_one_slot():
+    assert need(replace(STEADY, rate=0.24, most_live=1), slots=1, running=1) == 1
+
+
 def test_minimum_and_maximum():
     assert need(max=3) == 3
     assert Pool(min=2).run(100) == 2
@@ -108,7 +113,7 @@ def test_starting_workers_count_as_supply():
 
 
 def test_silence_scales_down_and_missing_data_holds():
-    pool = Pool(1)
+    pool = Pool(5)
     pool.ready = busy = pool.run(20, rate=5)
     assert busy > 5
     assert pool.run(500, missing=True) == busy
