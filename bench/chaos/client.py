@@ -1,0 +1,99 @@
+"""One client: it reads a stream to its end, through whichever gateway is alive, and judges what it got."""
+
+import json
+import time
+from collections import Counter
+from contextlib import closing, suppress
+from http.client import HTTPConnection, HTTPException
+
+from tests.cluster import chat_body
+from tests.sim import tokens
+
+_RETRY = 0.2
+
+
+class Failed(Exception):
+    """Its arguments are a verdict (lost, wrong, failed or stuck) and the evidence."""
+
+
+class Stream:
+    def __init__(self, number, rng, ports, patience):
+        self.prompt, self.length = f"question {number}", rng.randint(4, 28)
+        self.job = None
+        self.events = []  # the data of each, as bytes
+        self.detours = Counter()
+        self._rng, self._ports, self._patience = rng, ports, patience
+
+    def run(self):
+        deadline = time.monotonic() + self._patience
+        while self.events[-1:] != [b"[DONE]"]:
+            if (left := deadline - time.monotonic()) <= 0:
+                raise Failed("stuck", f"{self.job} after {len(self.events)} events")
+            gateway = HTTPConnection("127.0.0.1", self._rng.choice(self._ports), timeout=left)
+            with closing(gateway), suppress(OSError, HTTPException):
+                self._read(gateway)
+            if self.events[-1:] != [b"[DONE]"]:
+                time.sleep(_RETRY)
+        self._judge()
+
+    def _read(self, gateway):
+        """Either way back to a job is used: its events from where we were, or the same request again."""
+        if self.job and self._rng.random() < 0.5:
+            way, at = "picked up by events", len(self.events)
+            gateway.request("GET", f"/v1/jobs/{self.job}/events?after={at}")
+        else:
+            way, at = "picked up by key", 0
+            usage = {"include_usage": True}
+            body = chat_body(self.prompt, stream=True, max_tokens=self.length, stream_options=usage)
+            gateway.request(
+                "POST", "/v1/chat/completions", json.dumps(body), {"Idempotency-Key": self.prompt}
+            )
+        response = gateway.getresponse()
+        if response.status != 200:
+            return self._refused(response.read())
+        job = response.getheader("x-request-id") or self.job
+        if self.job and job != self.job:
+            raise Failed("lost", f"{self.job} was replaced by {job}")
+        self.detours[way] += self.job is not None
+        self.job = job
+        for line in response:
+            # A line without its end is from a connection that broke.
+            if not (line.startswith(b"data: ") and line.endswith(b"\n")):
+                continue
+            data = line[6:-1]
+            if data.startswith(b'{"error"'):
+                return self._refused(data)
+            if at == len(self.events):
+                self.events.append(data)
+            elif data != self.events[at]:
+                raise Failed("wrong", f"{job} sent {self.events[at]} and later {data}")
+            at += 1
+        return None
+
+    def _refused(self, data):
+        code = json.loads(data)["error"]["code"]
+        if code not in ("redis_unavailable", "gateway_stopping"):
+            raise Failed("lost" if code in ("job_lost", "job_not_found") else "failed", f"{self.job}: {data}")
+        self.detours[code] += 1
+
+    def _judge(self):
+        *chunks, last = map(json.loads, self.events[:-1])
+        choices = [choice for chunk in chunks for choice in chunk["choices"]]
+        usage = last.get("usage") or {}
+        found = {
+            "text": [text for choice in choices if (text := choice["delta"].get("content"))],
+            "ids": {chunk["id"] for chunk in (*chunks, last)},
+            "roles": [at for at, choice in enumerate(choices) if choice["delta"].get("role")],
+            "finishes": [choice["finish_reason"] for choice in choices if choice.get("finish_reason")],
+            "usage": (usage.get("prompt_tokens"), usage.get("completion_tokens")),
+        }
+        expected = {
+            "text": tokens(self.prompt, self.length),
+            "ids": {f"chatcmpl-{self.job}"},
+            "roles": [0],
+            "finishes": ["length"],
+            "usage": (len(self.prompt.split()), self.length),
+        }
+        for name, value in expected.items():
+            if found[name] != value:
+                raise Failed("wrong", f"{self.job}: {name} is {found[name]}, not {value}")

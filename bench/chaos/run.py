@@ -1,0 +1,124 @@
+"""One run: clients, a seeded series of faults beside them, and a look at what is left afterwards."""
+
+import random
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from bench.chaos.client import Failed, Stream
+from bench.chaos.fleet import FREEZE, SETTINGS, Fleet
+from tasks import jobs, stats
+from tasks.settings import RedisSettings
+from tests.cluster import Cluster
+from tests.redis_server import RedisServer
+from tests.reliability.proxy import Proxy
+from tests.support import until
+
+_FAULTS_AT_ONCE = 2
+_MOST_PROBLEMS = 20
+
+
+@dataclass(frozen=True)
+class Plan:
+    streams: int = 10_000
+    seed: int = 1
+    clients: int = 96
+    split: str | None = None
+    round_trip: float = 0.0
+    fault_every: float = 2.0
+    token_delay: float = 0.05
+    patience: float = 120.0
+
+
+@dataclass
+class Outcome:
+    verdicts: Counter = field(default_factory=Counter)
+    faults: Counter = field(default_factory=Counter)
+    detours: Counter = field(default_factory=Counter)
+    interruptions: Counter = field(default_factory=Counter)
+    problems: list = field(default_factory=list)
+    seconds: float = 0.0
+
+
+def run(plan, folder):
+    outcome = Outcome()
+    with ExitStack() as stack:
+        server = stack.enter_context(RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always"))
+        far = plan.round_trip and stack.enter_context(Proxy(server.port, plan.round_trip))
+        settings = RedisSettings(redis_url=server.url)
+        cluster = stack.enter_context(Cluster(settings, folder, history=10 * plan.streams, **SETTINGS))
+        fleet = Fleet(cluster, server, far.redis_url if far else server.url, plan.split, plan.token_delay)
+        began, done = time.monotonic(), threading.Event()
+        with ThreadPoolExecutor(1) as saboteur:
+            sabotage = saboteur.submit(_do_faults, plan, fleet, outcome, done)
+            try:
+                _read_streams(plan, fleet, outcome)
+            finally:
+                done.set()
+            outcome.seconds = time.monotonic() - began
+            sabotage.result()
+        outcome.problems += fleet.problems
+        if not outcome.problems:
+            _inspect(plan, cluster, fleet, outcome)
+    return outcome
+
+
+def _read_streams(plan, fleet, outcome):
+    ports = [int(web.url.rpartition(":")[2]) for web in fleet.webs]
+
+    def read(number):
+        if len(outcome.problems) >= _MOST_PROBLEMS:
+            return "not sent", Counter()
+        stream = Stream(number, random.Random(f"{plan.seed}:{number}"), ports, plan.patience)
+        try:
+            stream.run()
+        except Failed as failure:
+            outcome.problems.append(": ".join(failure.args))
+            return failure.args[0], stream.detours
+        return "exact", stream.detours
+
+    with ThreadPoolExecutor(plan.clients) as clients:
+        for verdict, detours in clients.map(read, range(plan.streams)):
+            outcome.verdicts[verdict] += 1
+            outcome.detours += detours
+
+
+def _do_faults(plan, fleet, outcome, done):
+    """Deals from a shuffled deck of every fault on every process, so that a long run has them all."""
+    rng, deck, under_way = random.Random(plan.seed), [], []
+    with ThreadPoolExecutor(_FAULTS_AT_ONCE) as hands:
+        while not done.wait(rng.uniform(0.5, 1.5) * plan.fault_every):
+            if not deck:
+                deck = [(target, name) for target in fleet.targets for name in target.faults]
+                rng.shuffle(deck)
+            target, name = deck.pop()
+            while len(under_way) >= _FAULTS_AT_ONCE or any(each is target for each, _ in under_way):
+                under_way.pop(0)[1].result()
+            if not done.is_set():
+                outcome.faults[f"{target.kind} {name}"] += 1
+                under_way.append((target, hands.submit(target.faults[name], rng.uniform(*FREEZE))))
+        for _, fault in under_way:
+            fault.result()
+
+
+def _inspect(plan, cluster, fleet, outcome):
+    until(lambda: not any(sim.stats()["running"] for sim in fleet.sims), message="an engine still has work")
+    for process in cluster.processes:
+        process.assert_alive()
+        if "Traceback" in process.log:
+            outcome.problems.append(f"{process.log_path.name} holds a traceback")
+    (model,), counts = stats.model_stats(cluster.store), cluster.counts()
+    books = {
+        "jobs made": (model.totals.arrivals, plan.streams),
+        "jobs completed": (model.totals.completed, plan.streams),
+        "jobs waiting": (counts["waiters"], 0),
+        "slots freed": (counts["releases"], counts["acquires"]),
+        "slots held": (sum(node.running for node in cluster.nodes()), 0),
+    }
+    outcome.problems += [f"{name}: {got}, not {due}" for name, (got, due) in books.items() if got != due]
+    for name in ("recent", "slow"):
+        for job in jobs.history(cluster.store, name, plan.streams):
+            outcome.interruptions.update(attempt.outcome for attempt in job.attempts[:-1])
