@@ -1,6 +1,8 @@
 """The plain adapter: addresses, connections, streams, and whose fault an error is."""
 
 import socketserver
+import ssl
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
@@ -36,7 +38,7 @@ def http(body, status=200, kind="application/json"):
 
 
 @contextmanager
-def scripted(reply, address=("127.0.0.1", 0)):
+def scripted(reply, address=("127.0.0.1", 0), tls=None):
     """Answers each request with `reply(head, earlier requests on its connection)`, or hangs up."""
 
     class Handler(socketserver.StreamRequestHandler):
@@ -54,6 +56,8 @@ def scripted(reply, address=("127.0.0.1", 0)):
         address, Handler
     ) as server:
         server.daemon_threads = True
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield f"unix://{address}" if unix else f"http://127.0.0.1:{server.server_address[1]}"
@@ -86,6 +90,20 @@ def test_a_unix_socket_is_an_address(tmp_path_factory):
         assert run_once(url)[0].data == {"ok": 1}
 
 
+def test_a_certificate_is_verified(tmp_path, monkeypatch):
+    make = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test"
+    names = ["-addext", "subjectAltName=IP:127.0.0.1"]
+    subprocess.run([*make.split(), *names], cwd=tmp_path, check=True, capture_output=True)
+    tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    with scripted(lambda *_: http('{"ok": 1}'), tls=tls) as url:
+        secure = url.replace("http", "https")
+        with pytest.raises(Unreachable, match="certificate"):
+            run_once(secure)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        assert run_once(secure)[0].data == {"ok": 1}
+
+
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "http://user:hunter2@127.0.0.1:port"])
 def test_a_bad_url_is_a_setup_error(url):
     with pytest.raises(SetupError) as raised:
@@ -98,7 +116,7 @@ def test_a_local_engine_is_never_reached_through_a_proxy(sims, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy)
         monkeypatch.setenv("no_proxy", "")
         assert text_of(run_once(sims().url)) == answer(PROMPT)
-        monkeypatch.setattr("workers.engines.transport.is_local", lambda host: False)
+        monkeypatch.setattr("workers.engines.pools.is_local", lambda host: False)
         assert run_once(sims().url)[0].data == {"proxied": 1}
 
 
@@ -164,6 +182,31 @@ def test_a_stale_connection_is_not_a_dead_engine():
     with scripted(lambda _, earlier: None if earlier else http("{}")) as url:
         engine = OpenAIEngine(EngineSpec(url))
         assert [len(list(engine.run(call()))) for _ in range(3)] == [1, 1, 1]
+
+
+def test_a_request_is_sent_again_once_at_most(sims, connect):
+    sim = sims()
+    engine = connect(sim.url)
+    streams = [engine.run(call()) for _ in range(5)]
+    for step in (next, list):  # leaves five idle connections
+        for stream in streams:
+            step(stream)
+    with pytest.raises(Died):
+        list(engine.run(call(stream=False, sim={"fault": "hangup"})))
+    assert sim.stats()["seen"] == 5 + 2
+
+
+def test_a_connection_that_was_idle_for_long_is_not_trusted(sims, connect, monkeypatch):
+    sim = sims()
+    engine = connect(sim.url)
+    monkeypatch.setattr("workers.engines.pools.MAX_IDLE", -1)
+    list(engine.run(call()))
+    assert sim.stats()["connections"] == 1
+
+
+def test_nearly_valid_json_is_mended():
+    with scripted(lambda *_: http(r'{"logprob": -Infinity, "token": "a\ud83c"}')) as url:
+        assert run_once(url)[0].data == {"logprob": None, "token": "a?"}
 
 
 def test_a_request_that_kills_the_engine_is_told_from_one_that_never_arrived(connect):

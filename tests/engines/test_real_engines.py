@@ -10,7 +10,9 @@ import anthropic
 import openai
 import psutil
 import pytest
+import requests
 
+from tasks.engine import EngineLoad
 from tests.cluster import sse_events, text_of
 from tests.engines.gguf_model import MODEL, write_gguf
 from tests.support import until
@@ -90,7 +92,6 @@ def test_it_is_detected_and_answers(cluster, web, real):
             model=model, messages=question, max_tokens=12, extra_body={"temperature": 0}
         ) as events:
             assert "Paris" in events.get_final_text()
-        assert web.post("/flush_cache").status_code == 200
 
 
 @pytest.mark.parametrize("endpoint", PROMPTS)
@@ -113,6 +114,22 @@ def test_a_stream_outlives_a_killed_engine(web, real, endpoint):
     assert len(web.result(response.headers["x-request-id"])["attempts"]) > 1
     for name in ("prompt_tokens", "completion_tokens"):
         assert chunks[-2]["usage"][name] == undisturbed[-2]["usage"][name]
+
+
+def test_its_load_is_read_and_its_cache_flushed(web, real, connect):
+    model, worker = real
+    if model == MODEL:
+        pytest.skip("a plain service has neither")
+    process = engine_of(worker)
+    engine = connect(process.environ().get("OLLAMA_HOST") or f"127.0.0.1:{process.cmdline()[-1]}")
+    assert engine.load(None) == (EngineLoad(running=0, waiting=0) if model == "llamacpp" else None)
+    web.openai().chat.completions.create(model=model, messages=QUESTION, max_tokens=1)
+    engine.flush()
+    if model == "ollama":
+        until(lambda: requests.get(f"http://{engine.spec.url}/api/ps").json()["models"] == [])
+    else:
+        reply = web.openai().chat.completions.create(model=model, messages=QUESTION, max_tokens=1)
+        assert reply.usage.prompt_tokens_details.cached_tokens == 0
 
 
 def test_a_clients_mistake_is_a_4xx(web, real):

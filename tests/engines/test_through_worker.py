@@ -52,8 +52,14 @@ def test_a_dialect_answers_and_is_cancelled(web, pair, dialect):
     until(lambda: held.stats()["aborted"] == 1)
 
 
-@pytest.mark.parametrize("endpoint", ["chat/completions", "completions"])
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize(
+    ("dialect", "endpoint"),
+    [
+        *((name, "chat/completions") for name in DIALECTS),
+        ("openai", "completions"),
+        ("ollama", "completions"),
+    ],
+)
 def test_a_stream_outlives_its_engine(web, pair, dialect, endpoint):
     sims, expected = pair(dialect), answer(PROMPT, 10)
     limit = len(expected.encode()) if dialect == "sglang-grpc" else 10

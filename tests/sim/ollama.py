@@ -77,6 +77,8 @@ class Ollama(OpenAI):
         if body.get("keep_alive") == 0:
             self.model.flush()
             connection.send({"done": True, "done_reason": "unload"})
+        elif body.get("_debug_render_only") and request.path == ROUTES["completions"]:
+            connection.send({"choices": [{"index": 0, "text": "", "finish_reason": None}]})
         elif body.get("_debug_render_only"):
             form = self.form(request.path, body)
             whole, subject = form.read()

@@ -4,6 +4,7 @@ The worker holds the other end of standard input, so the engine and its own chil
 worker is killed outright. The guard must lead its process group.
 """
 
+import ctypes
 import os
 import signal
 import subprocess
@@ -12,13 +13,20 @@ import threading
 from contextlib import suppress
 
 STOP_GRACE = 8.0  # seconds between SIGTERM and SIGKILL
+PR_SET_PDEATHSIG = 1
+
+
+def _die_with_parent() -> None:
+    """For when the guard is killed together with the worker."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
 
 
 def main(command: list[str]) -> int:
     # A handler rather than SIG_IGN, which the engine would inherit.
     signal.signal(signal.SIGTERM, lambda *_: None)
     try:
-        engine = subprocess.Popen(command, stdin=subprocess.DEVNULL)
+        engine = subprocess.Popen(command, stdin=subprocess.DEVNULL, preexec_fn=_die_with_parent)
     except OSError as error:
         print(f"Cannot start {command[0]}: {error.strerror}.", file=sys.stderr)
         return 127

@@ -97,11 +97,7 @@ class OllamaEngine(OpenAIEngine):
 
     def _continue(self, call: Call, text: str) -> Generator[Output, None, None]:
         body, headers = self.request_body(call), self.request_headers(call)
-        render = body | {"_debug_render_only": True, "stream": False, "stream_options": None, "max_tokens": 1}
-        prompt = nested(self.answer(call.endpoint, render, headers), "_debug_info").get("rendered_template")
-        if not isinstance(prompt, str):
-            raise Fault("Ollama did not render the prompt, so it cannot continue this answer.")
-
+        prompt = self._render(call.endpoint, body, headers)
         # The defaults that its OpenAI routes apply.
         options = {"temperature": 1.0, "top_p": 1.0} | {
             n: body[n] for n in OPTIONS if body.get(n) is not None
@@ -127,3 +123,12 @@ class OllamaEngine(OpenAIEngine):
                 if event.get("done") and event.get("done_reason"):
                     yield Output(writer.finish(event["done_reason"]))
                     yield Output(writer.usage(event.get("prompt_eval_count", 0), event.get("eval_count", 0)))
+
+    def _render(self, route: str, body: Json, headers: dict[str, str]) -> str:
+        if route == COMPLETIONS:  # which leaves the rendered prompt out of its reply
+            route, body = "/api/generate", {name: body.get(name) for name in ("model", "prompt", "suffix")}
+        ask = body | {"_debug_render_only": True, "stream": False, "stream_options": None}
+        prompt = nested(self.answer(route, ask, headers), "_debug_info").get("rendered_template")
+        if not isinstance(prompt, str):
+            raise Fault("Ollama did not render the prompt, so it cannot continue this answer.")
+        return prompt

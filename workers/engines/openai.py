@@ -1,5 +1,6 @@
 """A plain OpenAI-style service, and the base of the adapters that know their engine better."""
 
+import json
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 
@@ -81,7 +82,8 @@ class OpenAIEngine:
                 served_model_name=models[0],
                 max_context_length=positive(card.get("max_model_len") or card.get("context_length")),
             ),
-            weights=f"{self.kind}:{models[0]}",
+            # Where several models are offered, each job's model has the name that the service gave it.
+            weights=f"{self.kind}:{models[0] if self.spec.model or len(models) == 1 else '*'}",
         )
 
     def model_cards(self) -> list[Json]:
@@ -240,9 +242,7 @@ class OpenAIEngine:
         try:
             data: Json = _decode(raw)
         except (ValueError, RecursionError):
-            if event != "error":
-                raise Fault("The engine sent something that is not a JSON object.") from None
-            data = {}
+            data = {} if event == "error" else _decode_leniently(raw)
         choices = data.get("choices")
         if (
             data.get("error")
@@ -261,3 +261,12 @@ class OpenAIEngine:
 
     def close(self) -> None:
         self.http.close()
+
+
+def _decode_leniently(raw: bytes) -> Json:
+    """Servers do send -Infinity as a logprob, and half a character as a token."""
+    try:
+        loose = json.loads(raw.decode(errors="replace"), parse_constant=lambda _: None)
+        return _decode(json.dumps(loose, ensure_ascii=False).encode(errors="replace"))
+    except (ValueError, RecursionError):
+        raise Fault("The engine sent something that is not a JSON object.") from None

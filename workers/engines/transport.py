@@ -1,32 +1,24 @@
 """Pooled HTTP to one engine, at an `http://`, `https://` or `unix:///path` address."""
 
-import ipaddress
 import re
-import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import msgspec
 import urllib3
-from urllib3.connection import HTTPConnection
 from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
 
 from tasks.engine import Died, Fault, Unreachable
 from tasks.errors import SetupError
+from workers.engines import pools
 
 CONNECT_TIMEOUT = 5.0
 CONTROL_TIMEOUT = 10.0
 MAX_BODY = 256 << 20
-IDLE_CONNECTIONS = 1024  # kept for reuse; any number may be open at once
 READ_SIZE = 1 << 16
-
-# Whether the current greenlet's request opened its connection, rather than took it from the pool.
-_dialled: ContextVar[bool] = ContextVar("dialled", default=False)
 
 
 @dataclass(frozen=True)
@@ -48,13 +40,6 @@ def parse_json(raw: bytes) -> Any:
         return msgspec.json.decode(raw)
     except (ValueError, RecursionError):
         return None
-
-
-def is_local(host: str) -> bool:
-    try:
-        return not ipaddress.ip_address(host).is_global
-    except ValueError:
-        return "." not in host or host.endswith((".local", ".localhost", ".internal", ".svc"))
 
 
 class Transport:
@@ -81,40 +66,19 @@ class Transport:
 
         if parts.scheme == "unix":
             self.name, path = url, ""
-            self._pool = _watched(
-                urllib3.HTTPConnectionPool("localhost", maxsize=IDLE_CONNECTIONS), parts.path
-            )
+            self._pool = pools.unix_pool(parts.path)
         elif parts.scheme in ("http", "https") and parts.hostname:
             self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
             path = parts.path.rstrip("/")
-            self._pool = _watched(self._tcp_pool(parts.scheme, port))
+            self._pool = pools.tcp_pool(parts.scheme, self.host, port)
+            if self._pool.proxy and parts.scheme == "http":
+                self._origin = self.name
         else:
             raise SetupError("An engine's URL must start with http://, https:// or grpc:// and name a host.")
 
         # A path with a version in it (/v1, /v1beta/openai) is the API's base; any other is the server's root.
         self._api = path if re.search(r"/v\d+[a-z\d]*(/|$)", path) else f"{path}/v1"
         self._root = path.removesuffix("/v1")
-
-    def _tcp_pool(self, scheme: str, port: int | None) -> urllib3.HTTPConnectionPool:
-        options: dict[str, Any] = {
-            "maxsize": IDLE_CONNECTIONS,
-            "socket_options": [
-                (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
-                (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
-            ],
-        }
-        proxy = None if is_local(self.host) or proxy_bypass(self.host) else getproxies().get(scheme)
-        if not proxy:
-            return urllib3.PoolManager(**options).connection_from_host(self.host, port, scheme)
-        try:
-            address = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
-            login = urllib3.make_headers(proxy_basic_auth=unquote(address.auth)) if address.auth else None
-            manager = urllib3.ProxyManager(address.url, proxy_headers=login, **options)
-        except HTTPError:
-            raise SetupError(f"{scheme.upper()}_PROXY is not an http:// or https:// address.") from None
-        if scheme == "http":
-            self._origin = self.name
-        return manager.connection_from_host(self.host, port, scheme)
 
     def scrub(self, text: str) -> str:
         for secret in self._secrets:
@@ -159,7 +123,7 @@ class Transport:
         broken = Died(f"The engine at {self.name} closed the connection without an answer.")
         resent = False
         while True:
-            _dialled.set(False)
+            pools.must_dial.set(resent)
             try:
                 return self._pool.urlopen(
                     method,
@@ -177,8 +141,8 @@ class Transport:
                 raise Fault(f"The engine at {self.name} did not answer {route} in time.") from None
             except (HTTPError, OSError) as error:
                 hung_up = isinstance(error, ProtocolError | urllib3.exceptions.SSLError)
-                if hung_up and not _dialled.get():
-                    # The engine closed an idle connection just as it was reused. Each try uses one up.
+                if hung_up and pools.reused.get():
+                    # The engine closed an idle connection just as it was reused.
                     resent = True
                     continue
                 # If the engine has gone since the first try, this very request may have killed it.
@@ -221,24 +185,3 @@ def _cause(error: BaseException) -> str:
     while inner := error.__cause__ or error.__context__:
         error = inner
     return str(getattr(error, "strerror", None) or error).lower()
-
-
-def _watched(pool: urllib3.HTTPConnectionPool, unix_path: str | None = None) -> urllib3.HTTPConnectionPool:
-    """Make the pool's connections record that they dial, and dial `unix_path` if it is given."""
-    base: type[HTTPConnection] = pool.ConnectionCls  # type: ignore[assignment]
-
-    class Connection(base):  # type: ignore[valid-type,misc]
-        def _new_conn(self) -> socket.socket:
-            _dialled.set(True)
-            if unix_path is None:
-                return base._new_conn(self)
-            sock = socket.socket(socket.AF_UNIX)
-            try:
-                sock.connect(unix_path)
-            except OSError as error:
-                sock.close()
-                raise urllib3.exceptions.NewConnectionError(self, "no such socket") from error
-            return sock
-
-    pool.ConnectionCls = Connection
-    return pool

@@ -98,7 +98,7 @@ class ChatTokenizer:
             return self._template.render(
                 self._special | variables | {"messages": messages, "add_generation_prompt": True}
             )
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
+        except Exception as error:  # a template can fail in any way on messages that it did not expect
             raise Rejected(400, f"The model's chat template refused the messages: {error}") from None
 
     def encode(self, text: str, special: bool) -> list[int]:
