@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from flask import current_app, g, request
 
+from app.api import sessions
 from app.api.errors import redis_unavailable
 from app.api.gateway import gateway
 from app.api.settings import is_loopback
@@ -15,6 +16,9 @@ from tasks.errors import Refusal
 
 Level = Literal["public", "key", "admin"]
 View = TypeVar("View", bound=Callable[..., Any])
+
+# The blueprint that holds every page.
+PAGES = "pages"
 
 
 def access(level: Level) -> Callable[[View], View]:
@@ -41,7 +45,8 @@ def guard() -> None:
     if level == "admin" and not admin_key:
         g.caller = ADMIN
         return
-    g.caller = identify(_presented_key())
+    secret = _presented_key()
+    g.caller = (None if secret else _browser()) or identify(secret)
     if level == "admin" and not g.caller.admin:
         raise Refusal(403, "admin_key_required", "This route needs the admin key.")
 
@@ -61,6 +66,41 @@ def identify(secret: str) -> Caller:
     if secret:
         raise Refusal(401, "invalid_api_key", "The API key is unknown or has been revoked.")
     raise Refusal(401, "missing_api_key", "Send an API key, as `Authorization: Bearer KEY` or `x-api-key`.")
+
+
+def signed_in() -> Caller | None:
+    """Whose cookie this request carries."""
+    if "signed_in" not in g:
+        state, token = gateway(), request.cookies.get(sessions.COOKIE)
+        if token and state.hub.redis_away:
+            raise redis_unavailable()
+        g.signed_in = sessions.find_session(state.store, token, state.settings.admin_key) if token else None
+    found: Caller | None = g.signed_in
+    return found
+
+
+def _browser() -> Caller | None:
+    if "HTTP_COOKIE" not in request.environ or (who := signed_in()) is None:
+        return None
+    if request.method not in ("GET", "HEAD", "OPTIONS"):
+        check_csrf()
+    return who
+
+
+def check_csrf() -> None:
+    """A browser sends its cookie whoever asks it to, so a change must also carry what only our pages know."""
+    given = request.headers.get("X-CSRF-Token")
+    if given is None and is_page():
+        given = request.form.get("csrf")
+    expected = sessions.csrf_token(request.cookies.get(sessions.COOKIE, ""))
+    if not hmac.compare_digest((given or "").encode(), expected.encode()):
+        raise Refusal(
+            403, "csrf_token_invalid", "The form is from an earlier sign-in. Reload it and try again."
+        )
+
+
+def is_page() -> bool:
+    return PAGES in request.blueprints
 
 
 def _presented_key() -> str:
@@ -89,5 +129,7 @@ def _split(address: str) -> tuple[str, str]:
 
 
 def _foreign(header: str, name: str) -> Refusal:
-    text = f"The {header} {name[:100]!r} is foreign to this gateway. Allow it with --allow-host, or set an admin key."
-    return Refusal(403, "foreign_" + header.lower(), text)
+    text = f"The {header} {name[:100]!r} is foreign to this gateway."
+    return Refusal(
+        403, "foreign_" + header.lower(), f"{text} Allow it with --allow-host, or set an admin key."
+    )

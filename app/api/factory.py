@@ -11,6 +11,7 @@ from app.api.gateway import Gateway
 from app.api.hub import Hub
 from app.api.server import stream_capacity
 from app.api.settings import GatewaySettings
+from app.dashboard import site
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
 from tasks.settings import RedisSettings
@@ -28,7 +29,7 @@ def create_app(*settings: Any) -> Flask:
     )
     app.before_request(guard)
     handle_errors(app)
-    for module in (health, inference, jobs, workers, scaling):
+    for module in (health, inference, jobs, workers, scaling, site):
         app.register_blueprint(module.blueprint)
     hub.start()
     return app

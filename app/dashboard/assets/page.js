@@ -1,0 +1,66 @@
+// What every page gets: local times, copying, confirmations and selection. Each page works without it.
+"use strict";
+
+function localTime(date, seconds = true) {
+  const today = date.toDateString() === new Date().toDateString();
+  const day = today ? {} : { month: "short", day: "numeric" };
+  const clock = { hour: "2-digit", minute: "2-digit", hourCycle: "h23", ...(seconds && { second: "2-digit" }) };
+  return date.toLocaleString(undefined, { ...day, ...clock });
+}
+
+function localise(root) {
+  for (const time of root.querySelectorAll("time[datetime]")) {
+    time.textContent = localTime(new Date(time.dateTime), !("minutes" in time.dataset));
+    time.title = time.dateTime;
+  }
+}
+
+// A page as the server would render it now. A sign-in that has ended reloads this one.
+async function fetchPage(url) {
+  const response = await fetch(url, { headers: { "X-Inferq-Refresh": "1" }, signal: AbortSignal.timeout(15000) });
+  if ([401, 403, 404].includes(response.status)) location.reload();
+  if (!response.ok) throw new Error(`status ${response.status}`);
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  localise(page);
+  return page;
+}
+
+async function copy(text) {
+  if (navigator.clipboard) return navigator.clipboard.writeText(text);
+  // Over plain HTTP there is no clipboard API.
+  const focused = document.activeElement;
+  const area = Object.assign(document.createElement("textarea"), { value: text, className: "unseen" });
+  focused.after(area);
+  area.select();
+  const copied = document.execCommand("copy");
+  area.remove();
+  focused.focus();
+  if (!copied) throw new Error("not copied");
+}
+
+document.addEventListener("click", async ({ target }) => {
+  const button = target.closest("[data-copy]");
+  if (!button) return;
+  button.dataset.label ??= button.textContent;
+  const text = document.getElementById(button.dataset.copy).textContent;
+  button.textContent = await copy(text).then(() => "Copied", () => "Could not copy");
+  setTimeout(() => (button.textContent = button.dataset.label), 1500);
+});
+
+document.addEventListener("submit", (event) => {
+  const question = event.submitter?.dataset.confirm;
+  if (question && !confirm(question)) event.preventDefault();
+});
+
+document.addEventListener("change", ({ target }) => {
+  if (target.matches("[data-select-all]")) {
+    for (const box of target.closest("table").querySelectorAll("tbody [type=checkbox]")) box.checked = target.checked;
+  }
+});
+
+localise(document);
+// On a phone the pages are a strip that scrolls sideways.
+for (const current of document.querySelectorAll("nav [aria-current]")) {
+  const strip = current.parentElement;
+  strip.scrollLeft = current.offsetLeft - (strip.clientWidth - current.clientWidth) / 2;
+}

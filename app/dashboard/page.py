@@ -1,0 +1,93 @@
+"""What every page's view uses: rendering, notices, and the way back after an action."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote, unquote, urlencode
+
+from flask import Response, g, render_template, request
+from werkzeug.exceptions import HTTPException
+
+from app.api import sessions
+from app.api.access import signed_in
+from app.api.errors import as_refusal
+from app.api.gateway import gateway
+from app.intake.bodies import invalid
+from tasks.errors import Refusal
+
+_NOTICE = "inferq_notice"
+# Marks the requests by which an open page refreshes itself.
+_REFRESH = "X-Inferq-Refresh"
+
+
+def render(template: str, status: int = 200, /, **context: Any) -> Response:
+    try:
+        who = signed_in()
+    except Exception:
+        if status < 500:
+            raise
+        who = None
+    known = who or g.get("caller")
+    notice = None if _REFRESH in request.headers else request.cookies.get(_NOTICE)
+    html = render_template(
+        template,
+        who=who,
+        may_administer=not gateway().settings.admin_key or bool(known and known.admin),
+        csrf=sessions.csrf_token(request.cookies[sessions.COOKIE]) if who else "",
+        notice=unquote(notice).partition(":")[::2] if notice else None,
+        **context,
+    )
+    response = Response(html, status, content_type="text/html; charset=utf-8")
+    if notice:
+        response.delete_cookie(_NOTICE)
+    return response
+
+
+def see(path: str, notice: str | None = None, *, good: bool = True) -> Response:
+    response = Response(status=303, headers={"Location": path})
+    if notice:
+        value = quote(f"{'good' if good else 'bad'}:{notice}".encode(errors="replace")[:1000])
+        response.set_cookie(_NOTICE, value, max_age=30, httponly=True, samesite="Strict")
+    return response
+
+
+def own_path(path: str | None, default: str) -> str:
+    """`path` if it stays on this site."""
+    safe = path and path[0] == "/" and path[1:2] != "/" and "\\" not in path and len(path) < 2000
+    return path if path and safe and path.isascii() and path.isprintable() else default
+
+
+def action(default: str) -> Callable[[Callable[..., str]], Callable[..., Response]]:
+    """The view does something and says what. Either way the browser returns to the form's `back`."""
+
+    def decorate(view: Callable[..., str]) -> Callable[..., Response]:
+        @functools.wraps(view)
+        def run(**parts: Any) -> Response:
+            back = own_path(request.form.get("back"), default)
+            try:
+                return see(back, view(**parts))
+            except (Refusal, HTTPException) as error:
+                return see(back, as_refusal(error).message, good=False)
+
+        return run
+
+    return decorate
+
+
+def here(**changes: object) -> str:
+    """This page's URL with some of its query changed."""
+    query = {name: value for name, value in (request.args.to_dict() | changes).items() if value}
+    return quote(request.path) + (f"?{urlencode(query)}" if query else "")
+
+
+def form_text(name: str) -> str:
+    """Browsers send every line break as CRLF."""
+    return request.form.get(name, "").replace("\r\n", "\n")
+
+
+def form_int(name: str, label: str) -> int | None:
+    text = request.form.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise invalid(name, f"{label} must be a whole number.") from None

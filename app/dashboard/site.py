@@ -1,0 +1,97 @@
+"""The blueprint that holds every page, with their headers, error page and assets."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+from flask import Blueprint, Request, Response, request, send_from_directory
+from flask.blueprints import BlueprintSetupState
+
+from app.api.access import PAGES, access
+from app.api.errors import as_refusal, error_response
+from app.dashboard import chat, formats, signin
+from app.dashboard.page import here, render, see
+from tasks.errors import Refusal
+
+blueprint = Blueprint(PAGES, __name__, template_folder="templates")
+for module in (signin, chat):
+    blueprint.register_blueprint(module.blueprint)
+
+_ASSETS = Path(__file__).with_name("assets")
+_MOST_FORM_BYTES = 4 << 20
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Opener-Policy": "same-origin",
+}
+
+
+@blueprint.record_once
+def _prepare_templates(state: BlueprintSetupState) -> None:
+    templates = state.app.jinja_env
+    templates.trim_blocks = templates.lstrip_blocks = True
+    for name in ("duration", "count", "figure", "percent", "size", "plural", "moment"):
+        templates.filters[name] = getattr(formats, name)
+    templates.globals.update(asset=_asset_url, here=here)
+
+
+@blueprint.url_value_preprocessor
+def _limit_forms(endpoint: str | None, values: dict[str, Any] | None) -> None:
+    """This hook runs before the access check, which may read the form."""
+    request.max_form_memory_size = _MOST_FORM_BYTES
+    request.max_content_length = _MOST_FORM_BYTES
+
+
+@blueprint.before_request
+def _refuse_other_sites() -> None:
+    """Also covers what has no CSRF token to check: signing in, and a gateway without keys."""
+    if request.method == "POST" and _from_elsewhere(request):
+        raise Refusal(403, "foreign_origin", "Another site sent this form, so it was not carried out.")
+
+
+def _from_elsewhere(sent: Request) -> bool:
+    if site := sent.headers.get("Sec-Fetch-Site"):
+        return site not in ("same-origin", "none")
+    return sent.origin is not None and sent.origin.partition("://")[2].lower() != sent.host.lower()
+
+
+@blueprint.after_request
+def _add_headers(response: Response) -> Response:
+    response.headers.update(_HEADERS)
+    response.headers.setdefault("Cache-Control", "no-store")
+    return response
+
+
+@blueprint.errorhandler(Exception)
+def _explain(error: Exception) -> Response:
+    refusal = as_refusal(error)
+    if "text/html" not in request.headers.get("Accept", ""):
+        return error_response(refusal)
+    if refusal.status == 401 or refusal.code == "admin_key_required":
+        back = here() if request.method == "GET" else urlsplit(request.referrer or "/").path
+        return see("/signin?" + urlencode({"next": back}))
+    return render("error.html", refusal.status, refusal=refusal)
+
+
+@blueprint.get("/assets/<name>")
+@access("public")
+def asset(name: str) -> Response:
+    # During an upgrade, a page of the other version may ask this gateway.
+    return send_from_directory(
+        _ASSETS, name, max_age=365 * 86400 if request.args.get("v") == _version() else 0
+    )
+
+
+def _asset_url(name: str) -> str:
+    return f"/assets/{name}?v={_version()}"
+
+
+@cache
+def _version() -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(_ASSETS.iterdir()))).hexdigest()[:10]

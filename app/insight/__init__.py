@@ -1,0 +1,1 @@
+"""What the cluster is doing, and why: plain functions over Redis, for pages, routes and the CLI."""
