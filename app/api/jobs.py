@@ -22,6 +22,7 @@ from app.api.inputs import (
 )
 from app.api.jobview import job_summary, job_view
 from app.api.replies import event_stream
+from app.api.webhooks import check_webhook
 from app.intake.bodies import invalid
 from app.intake.intake import Order
 from tasks import jobs
@@ -42,7 +43,7 @@ class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
     body: dict[str, Any]
     priority: Priority | None = None
     timeout: Annotated[float, msgspec.Meta(ge=0.01, le=7 * 86400)] | None = None
-    webhook_url: Annotated[str, msgspec.Meta(max_length=2048)] | None = None
+    webhook_url: str | None = None
     metadata: dict[str, Any] | None = None
 
 
@@ -53,6 +54,7 @@ def create() -> Response:
         raise invalid("endpoint", f"`endpoint` must be one of {', '.join(ENDPOINTS)}.")
     if len(msgspec.json.encode(asked.metadata)) > _MOST_METADATA:
         raise invalid("metadata", f"`metadata` takes {_MOST_METADATA} bytes of JSON at most.")
+    check_webhook(asked.webhook_url)
     order = Order(
         kind="job",
         raw=msgspec.json.encode(asked.body),

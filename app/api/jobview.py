@@ -3,6 +3,7 @@
 import msgspec
 
 from app.api.errors import JobFailed, openai_error
+from app.webhooks.book import webhook_view
 from tasks.answers import result_json
 from tasks.engine import Json
 from tasks.jobs import get_log, waiting_place
@@ -38,9 +39,10 @@ def job_summary(job: Job) -> Json:
 
 
 def job_view(store: Store, job: Job) -> Json:
-    """The summary with the result, and for a queued job its place. Encode it with msgspec."""
+    """The summary with the result, the deliveries, and a queued job's place. Encode it with msgspec."""
     view = job_summary(job)
     view["waiting"] = waiting_place(store, job) if job.status == "queued" else None
+    view["webhook"] = webhook_view(store, job.id) if job.webhook_url else None
     if job.status == "completed" and (entries := get_log(store, job)):
         view["result"] = msgspec.Raw(result_json(job, entries))
     return view

@@ -57,4 +57,4 @@ class Batch(Record, kw_only=True):
     failed: int = 0
     usage: Usage | None = None
     waiting: str | None = None  # why no more lines enter the queue
-    problems: list[Problem] = []
+    problems: tuple[Problem, ...] = ()

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from app.chores.settings import CHORE_SETTINGS
 from app.cli.options import with_settings
 from app.clock.settings import ClockSettings
 from app.scaling.settings import PlannerSettings
@@ -11,6 +12,7 @@ from tasks.settings import LogSettings, RedisSettings
 CLOCK_SETTINGS: dict[str, type] = {
     "clock": ClockSettings,
     "planner": PlannerSettings,
+    **CHORE_SETTINGS,
     "redis": RedisSettings,
     "logs": LogSettings,
 }
@@ -20,7 +22,7 @@ CLOCK_SETTINGS: dict[str, type] = {
 @with_settings(**CLOCK_SETTINGS)
 def command(**settings: Any) -> None:
     """Run health checks, expiry, the planner and chores. Several clocks may run; one leads."""
-    from app.clock import expire, plan, probe
+    from app.clock import chores, expire, plan, probe
     from app.clock.clock import Clock
     from tasks.store import open_store
 
@@ -30,5 +32,7 @@ def command(**settings: Any) -> None:
         expire.duty(store),
         probe.duty(store, settings["clock"]),
         plan.duty(store, settings["planner"]),
+        chores.duty(store, settings["chores"]),
     ]
-    Clock(store, settings["clock"], duties).run()
+    with chores.child(settings) as revive:
+        Clock(store, settings["clock"], duties, always=[revive]).run()

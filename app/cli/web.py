@@ -3,14 +3,18 @@ from typing import Any
 import click
 
 from app.api.settings import GatewaySettings
+from app.batches.settings import FileSettings
 from app.cli.options import with_settings
 from app.intake.settings import QueueSettings
+from app.webhooks.settings import DestinationSettings
 from tasks.logs import configure_logs
 from tasks.settings import LogSettings, RedisSettings
 
 WEB_SETTINGS: dict[str, type] = {
     "gateway": GatewaySettings,
     "queue": QueueSettings,
+    "files": FileSettings,
+    "destinations": DestinationSettings,
     "redis": RedisSettings,
     "logs": LogSettings,
 }

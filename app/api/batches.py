@@ -1,0 +1,55 @@
+"""OpenAI's Batches API."""
+
+from flask import Blueprint, Response, request
+
+from app.api.access import caller
+from app.api.errors import json_response
+from app.api.gateway import gateway
+from app.api.inputs import idempotency_key, query_int, read_form
+from app.api.webhooks import check_webhook
+from app.batches import book
+from app.batches.records import Batch
+from app.batches.settings import FileSettings
+from app.batches.views import batch_view, list_view
+from app.webhooks.book import webhook_view
+from tasks.lease import CLOCK_LEASE, lease_holder
+
+blueprint = Blueprint("batches", __name__, url_prefix="/v1/batches")
+
+NO_CLOCK = "No clock is running, and batches need one: start `inferq clock`."
+
+
+@blueprint.post("")
+def create() -> Response:
+    state, asked = gateway(), read_form(book.BatchRequest)
+    check_webhook(asked.webhook_url)
+    batch = book.create_batch(
+        state.store, state.settings_of(FileSettings), caller(), asked, idempotency_key()
+    )
+    state.intake.durability.wait()
+    return _shown(batch)
+
+
+@blueprint.get("")
+def index() -> Response:
+    limit = query_int("limit", 20, 100, least=1)
+    page = book.list_batches(gateway().store, caller(), limit, request.args.get("after"))
+    return json_response(list_view([batch_view(each) for each in page.items], page.has_more))
+
+
+@blueprint.get("/<batch_id>")
+def show(batch_id: str) -> Response:
+    return _shown(book.get_batch(gateway().store, caller(), batch_id))
+
+
+@blueprint.post("/<batch_id>/cancel")
+def cancel(batch_id: str) -> Response:
+    return _shown(book.cancel_batch(gateway().store, caller(), batch_id))
+
+
+def _shown(batch: Batch) -> Response:
+    store, view = gateway().store, batch_view(batch)
+    view["webhook"] = webhook_view(store, batch.id) if batch.webhook_url else None
+    if not batch.ended and not lease_holder(store, CLOCK_LEASE):
+        view["waiting"] = NO_CLOCK
+    return json_response(view)

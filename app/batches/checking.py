@@ -1,0 +1,53 @@
+"""Validates a batch's input, a little at a time, so that other batches run meanwhile."""
+
+import time
+
+from app.batches.files import read_file
+from app.batches.lines import MOST_PROBLEMS, Census, as_problem, check_request, parse_line
+from app.batches.records import Batch, Problem
+from app.batches.text import BadInput, numbered_lines
+from app.intake.callers import Caller
+from app.intake.intake import Intake
+from tasks.jobs import unknown_model
+from tasks.models import model_names
+
+
+class Check:
+    def __init__(self, intake: Intake, batch: Batch) -> None:
+        self._store, self._batch = intake.store, batch
+        self._lines = numbered_lines(read_file(intake.store, batch.input), intake.settings.max_body)
+        self.census = Census()
+        self.problems: list[Problem] = []
+
+    def advance(self, until: float) -> bool:
+        """Reads on until that monotonic time. Returns whether the check is over."""
+        try:
+            for number, raw in self._lines:
+                if raw.strip() and not self._check(number, raw):
+                    return True
+                if time.monotonic() > until:
+                    return False
+        except BadInput as error:
+            self.problems.append(as_problem(error))
+        if not self.census.total and not self.problems:
+            self.problems.append(Problem(code="empty_file", message="The file holds no request."))
+        return True
+
+    def _check(self, number: int, raw: bytes) -> bool:
+        """Whether it is worth reading on."""
+        try:
+            self.census.add(number, check_request(number, parse_line(number, raw), self._batch.endpoint))
+            if self.census.total == 1:
+                self._check_model(number, str(self.census.model))
+        except BadInput as error:
+            self.problems.append(as_problem(error))
+            return len(self.problems) < MOST_PROBLEMS and error.code != "too_many_requests"
+        return True
+
+    def _check_model(self, number: int, model: str) -> None:
+        may_use = Caller(self._batch.key).may_use
+        if not may_use(model):
+            raise BadInput(number, "model_not_allowed", f"This key may not use {model!r}.", "body.model")
+        if model not in model_names(self._store):
+            refusal = unknown_model(self._store, model, may_use)
+            raise BadInput(number, refusal.code, refusal.message, "body.model")

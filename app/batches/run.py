@@ -1,0 +1,206 @@
+"""One batch on its way: lines enter the queue through a window, and ended jobs become results.
+
+All that lasts is a bit for each request that has its result. A line's job has an id that follows from its
+place, so whoever takes the batch over reads the file again and finds the jobs that are already there.
+"""
+
+import time
+from collections import deque
+from collections.abc import Collection, Iterator
+
+import msgspec
+
+from app.batches.files import read_file
+from app.batches.ledger import CANCELLED, EXPIRED, Ledger, Line, Superseded
+from app.batches.pace import Pace
+from app.batches.space import spare_memory
+from app.batches.text import numbered_lines
+from app.intake.callers import Caller
+from app.intake.intake import Intake, Order
+from tasks import jobs
+from tasks.budget import JOB_OVERHEAD
+from tasks.engine import Json
+from tasks.errors import Refusal
+from tasks.jobs import Submission
+from tasks.records import Failure, Job
+from tasks.store import ms, script_call
+
+# Of one step, which keeps both the runner's turns and its bursts on Redis short.
+_MOST_LINES, _MOST_BYTES = 32, 1 << 20
+_WINDOW_BYTES = 64 << 20
+# `done:ID` is only a hint, and a Redis that restarts may have lost a job.
+_AUDIT_SECONDS = 5.0
+_PAUSE_SECONDS = 1.0
+# Jobs outlive their batch's deadline, so that it is the runner who ends them.
+_MARGIN_SECONDS = 60
+_NO_ROOM = "Redis has no room for more results. Delete some files, or give it more memory."
+
+
+class Run:
+    def __init__(self, intake: Intake, ledger: Ledger, pace: Pace) -> None:
+        self._intake, self._store, self._ledger, self._pace = intake, intake.store, ledger, pace
+        batch = ledger.batch
+        self.model = str(batch.model)  # once a line has been queued, the model behind an alias
+        self._caller = Caller(batch.key and msgspec.structs.replace(batch.key, limits=None))
+        self._unread: Iterator[tuple[Line, Json] | None] | None = self._read()
+        self._ready: deque[tuple[Line, Json]] = deque()
+        self._flying: dict[str, Line] = {}
+        self._audit_at = time.monotonic() + _AUDIT_SECONDS
+        self._paused_until = 0.0
+
+    def step(self, ended: Collection[str], window: int, now: int, until: float) -> bool:
+        """Returns whether there is more to do at once. `until` is monotonic, and `now` is Redis's."""
+        batch = self._ledger.batch
+        ending = CANCELLED if batch.cancelling else EXPIRED if now >= batch.deadline else None
+        if time.monotonic() > self._audit_at:
+            ended, self._audit_at = list(self._flying), time.monotonic() + _AUDIT_SECONDS
+        self._collect([each for each in dict.fromkeys(ended) if each in self._flying])
+        busy = self._take_up(until)
+        if ending:
+            self._wind_down(ending)
+        else:
+            busy |= self._feed(window, now)
+        if self._unread or self._ready or self._flying:
+            self._ledger.write_if_due()
+        else:
+            self._ledger.end("expired" if ending else "completed")
+        return busy or bool(ending)
+
+    def close(self) -> None:
+        for job_id in self._flying:
+            self._pace.withdraw(job_id)
+
+    def _read(self) -> Iterator[tuple[Line, Json] | None]:
+        """None for each line that needs nothing, so that the reader can keep to its time."""
+        batch, place = self._ledger.batch, 0
+        settled = self._store.execute(("GET", self._store.key("settled", batch.id)))[0] or b""
+        for number, raw in numbered_lines(read_file(self._store, batch.input), batch.input.size * 2):
+            if not raw.strip():
+                yield None
+                continue
+            if place >> 3 < len(settled) and settled[place >> 3] & (0x80 >> (place & 7)):
+                yield None
+            else:
+                line = msgspec.json.decode(raw)
+                yield Line(place, number, line["custom_id"], f"{batch.id}-{place}", len(raw)), line["body"]
+            place += 1
+
+    def _take_up(self, until: float) -> bool:
+        """Reads the next lines, once the earlier ones are on their way, and adopts those that have a job."""
+        if self._ready or not self._unread:
+            return False
+        found, size = [], 0
+        for item in self._unread:
+            if item:
+                found.append(item)
+                size += item[0].size
+            if len(found) == _MOST_LINES or size > _MOST_BYTES or time.monotonic() > until:
+                break
+        else:
+            self._unread = None
+        known = jobs.get_jobs(self._store, [line.job_id for line, _ in found])
+        for (line, body), job in zip(found, known, strict=True):
+            if job:
+                self._pace.start(job)
+                self._follow(line, job)
+            else:
+                self._ready.append((line, body))
+        return True
+
+    def _follow(self, line: Line, job: Job) -> None:
+        self._flying[job.id], self.model = line, job.model
+        if job.ended:
+            self._settle(job)
+
+    def _collect(self, ids: list[str]) -> None:
+        for job in jobs.get_jobs(self._store, ids):
+            if job is None:
+                raise Superseded
+            if job.ended:
+                self._settle(job)
+
+    def _settle(self, job: Job, instead: Failure | None = None) -> None:
+        self._pace.finish(job.id, job.usage.prompt_tokens + job.usage.completion_tokens if job.usage else 0)
+        overdue = EXPIRED if job.status == "expired" else None
+        self._ledger.add_job(self._flying.pop(job.id), job, instead or overdue)
+
+    def _feed(self, window: int, now: int) -> bool:
+        if time.monotonic() < self._paused_until:
+            return False
+        self._ledger.waiting = None
+        spare = _WINDOW_BYTES - sum(line.size for line in self._flying.values())
+        taken: list[tuple[Line, Json, Submission]] = []
+        while self._ready and len(self._flying) < window and spare > 0:
+            self._ledger.waiting = self._pace.obstacle()
+            if self._ledger.waiting:
+                break
+            line, body = self._ready.popleft()
+            try:
+                submission = self._prepare(line, body, now)
+            except Refusal as refusal:
+                self._refused(line, refusal)
+                continue
+            self._pace.start(submission.job)
+            self._flying[line.job_id] = line
+            taken.append((line, body, submission))
+            spare -= line.size
+        if taken:
+            self._submit(taken)
+        return bool(taken)
+
+    def _prepare(self, line: Line, body: Json, now: int) -> Submission:
+        batch = self._ledger.batch
+        order = Order(
+            kind="batch",
+            id=line.job_id,
+            group=batch.id,
+            endpoint=batch.endpoint,
+            body=body,
+            raw=msgspec.json.encode(body),
+            caller=self._caller,
+            timeout=(batch.deadline - now) / 1000 + _MARGIN_SECONDS,
+        )
+        submission = self._intake.prepare(order)
+        # However long the runner is away, the result waits for it.
+        submission.job.keep = submission.job.timeout + ms(86400)
+        return submission
+
+    def _submit(self, taken: list[tuple[Line, Json, Submission]]) -> None:
+        spare, count = spare_memory(self._intake), 0
+        while count < len(taken) and (spare := spare - taken[count][0].size - JOB_OVERHEAD) > 0:
+            count += 1
+        no_room = Refusal(503, "redis_full", _NO_ROOM)
+        try:
+            outcomes = self._intake.submit_all([each for _, _, each in taken[:count]]) if count else []
+        except Refusal:
+            outcomes = []
+        later = []
+        for (line, body, _), outcome in zip(taken, outcomes + [no_room] * len(taken), strict=False):
+            if not isinstance(outcome, Refusal):
+                self._follow(line, outcome.job)
+                continue
+            del self._flying[line.job_id]
+            self._pace.withdraw(line.job_id)
+            if outcome.status in (429, 503):
+                later.append((line, body))
+                self._ledger.waiting, self._paused_until = outcome.message, time.monotonic() + _PAUSE_SECONDS
+            else:
+                self._refused(line, outcome)
+        self._ready.extendleft(reversed(later))
+
+    def _refused(self, line: Line, refusal: Refusal) -> None:
+        self._ledger.add_failure(
+            line, Failure(status=refusal.status, code=refusal.code, message=refusal.message)
+        )
+
+    def _wind_down(self, why: Failure) -> None:
+        # The last first: a slot that came free would otherwise go to a line that is about to be cancelled.
+        ids = list(self._flying)[::-1][:_MOST_LINES]
+        if ids:
+            self._store.execute(*(script_call("cancel", job=each, reason=why.message) for each in ids))
+        for job in jobs.get_jobs(self._store, ids):
+            if job is None:
+                raise Superseded
+            self._settle(job, why)
+        while self._ready:
+            self._ledger.add_failure(self._ready.popleft()[0], why)

@@ -1,0 +1,82 @@
+"""Started by a clock, which holds its standard input open. When that closes, however the clock ended, it exits."""
+
+import functools
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+import dramatiq
+
+from app.batches.runner import Runner
+from app.chores.settings import CHORE_SETTINGS
+from app.intake.intake import Intake
+from app.webhooks.courier import Courier
+from tasks.broker import CHORE_QUEUE, chore_broker
+from tasks.logs import configure_logs, get_logger
+from tasks.settings import load
+from tasks.store import OUTAGES, Store
+
+log = get_logger(__name__)
+
+_LAST_SECONDS = 2.0  # whatever is unfinished by then is recovered like any lost chore
+_POLL_MS = 250
+_OUTAGE_SECONDS = 0.5
+
+
+def main() -> None:
+    stop = threading.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.set())
+    threading.Thread(target=_watch_clock, args=(stop,), daemon=True).start()
+    settings: dict[str, Any] = {name: load(cls) for name, cls in CHORE_SETTINGS.items()}
+    configure_logs(settings["logs"])
+    store, chores = Store(settings["redis"]), settings["chores"]
+
+    # The clock rescues lost chores (tasks/lua/resend_chores.lua), so Dramatiq's maintenance is off.
+    broker = chore_broker(store, maintenance_chance=0)
+    courier = Courier(store, settings["webhooks"], settings["destinations"], chores.chore_timeout)
+    for chore in (courier.deliver_job_webhook, courier.deliver_batch_webhook, courier.redeliver_webhook):
+        dramatiq.actor(_patient(chore), broker=broker, queue_name=CHORE_QUEUE, max_retries=0)
+    worker = dramatiq.Worker(broker, worker_threads=chores.chore_threads, worker_timeout=_POLL_MS)
+    worker.start()
+    log.info("chores.started", pid=os.getpid())
+
+    Runner(Intake(store, settings["queue"]), settings["runner"]).run(stop)
+    _exit_soon()
+    worker.stop()
+
+
+def _patient(chore: Callable[[str], None]) -> Callable[..., None]:
+    """Waits an outage out. Dramatiq's retry is a write to the same Redis, and would be lost with the chore."""
+
+    @functools.wraps(chore)
+    def run(**arguments: str) -> None:
+        while True:
+            try:
+                return chore(*arguments.values())
+            except OUTAGES:
+                time.sleep(_OUTAGE_SECONDS)
+            except Exception:
+                log.exception("chore.failed", chore=chore.__name__, **arguments)
+                return None
+
+    return run
+
+
+def _watch_clock(stop: threading.Event) -> None:
+    os.read(0, 1)
+    stop.set()
+    _exit_soon()
+
+
+def _exit_soon() -> None:
+    timer = threading.Timer(_LAST_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+"""`inferq keys`: it talks to Redis, so it needs no gateway and no admin key."""
+
+from typing import Any
+
+import click
+import msgspec
+from rich.console import Console
+from rich.table import Table
+
+from app.cli.options import with_settings
+from app.keys import book
+from app.keys.usage import parse_day, usage_csv, usage_rows
+from app.webhooks.book import secret_of
+from tasks.apikeys import ApiKey
+from tasks.records import DEFAULT_OWNER, PRIORITIES, Limits
+from tasks.settings import RedisSettings
+from tasks.store import open_store
+
+_LIMIT = click.IntRange(1, book.LARGEST_LIMIT)
+
+
+@click.group("keys")
+def command() -> None:
+    """Manage API keys and see their usage."""
+
+
+@command.command("create")
+@click.argument("name")
+@click.option(
+    "--model", "models", multiple=True, metavar="ID", help="A model that it may use; by default all."
+)
+@click.option("--highest-class", type=click.Choice(PRIORITIES), default="interactive", show_default=True)
+@click.option("--requests-per-minute", "--rpm", type=_LIMIT, metavar="N")
+@click.option("--tokens-per-minute", "--tpm", type=_LIMIT, metavar="N", help="Prompt and answer together.")
+@click.option("--concurrency", type=_LIMIT, metavar="N", help="Most jobs at once, queued ones included.")
+@click.option("--json", "as_json", is_flag=True)
+@with_settings(redis=RedisSettings)
+def create(as_json: bool, redis: RedisSettings, **fields: Any) -> None:
+    """Make a key and print it, this once."""
+    store = open_store(redis)
+    first = not book.list_keys(store)
+    key, secret = book.create_key(store, book.KeyRequest(**fields))
+    click.echo(msgspec.json.encode(book.key_view(key) | {"key": secret}) if as_json else secret)
+    closed = " From now on, every /v1 route needs a key." if first else ""
+    click.echo(f"Created {key.name} ({key.id}). Copy the key: it cannot be shown again.{closed}", err=True)
+
+
+@command.command("list")
+@click.option("--json", "as_json", is_flag=True)
+@with_settings(redis=RedisSettings)
+def list_(as_json: bool, redis: RedisSettings) -> None:
+    """Show the keys, without their secrets."""
+    keys = book.list_keys(open_store(redis))
+    if as_json:
+        click.echo(msgspec.json.encode([book.key_view(key) for key in keys]))
+        return
+    rows = [
+        (
+            key.id,
+            key.name,
+            "revoked" if key.revoked else "active",
+            " ".join(key.models) or "all",
+            *_limits(key),
+        )
+        for key in keys
+    ]
+    _print(("id", "name", "state", "models", "class", "limits"), rows, "There is no key yet.")
+
+
+@command.command("revoke")
+@click.argument("key")
+@with_settings(redis=RedisSettings)
+def revoke(key: str, redis: RedisSettings) -> None:
+    """Revoke KEY, an id or a name, and cancel its batches."""
+    revoked = book.revoke_key(open_store(redis), key)
+    click.echo(f"Revoked {revoked.name} ({revoked.id}).")
+
+
+@command.command("usage")
+@click.argument("key", required=False)
+@click.option(
+    "--start", metavar="DAY", help="The first day (UTC), such as 2026-01-31; by default 30 days in all."
+)
+@click.option("--end", metavar="DAY", help="The last day; by default today.")
+@click.option("--csv", "as_csv", is_flag=True)
+@with_settings(redis=RedisSettings)
+def usage(key: str | None, start: str | None, end: str | None, as_csv: bool, redis: RedisSettings) -> None:
+    """Show requests and tokens by day, key and model."""
+    store = open_store(redis)
+    owner = key if key in (None, DEFAULT_OWNER) else book.named_key(store, key).id
+    rows = usage_rows(store, parse_day("--start", start), parse_day("--end", end), owner)
+    if as_csv:
+        for line in usage_csv(rows):
+            click.echo(line.encode(), nl=False)
+        return
+    cells = [tuple(map(str, msgspec.structs.astuple(row))) for row in rows]
+    _print(("day", "id", "name", "model", "requests", "tokens in", "tokens out"), cells, "No job ended then.")
+
+
+@command.command("webhook-secret")
+@click.argument("key", required=False)
+@click.option("--replace", is_flag=True, help="Make a new one.")
+@with_settings(redis=RedisSettings)
+def webhook_secret(key: str | None, replace: bool, redis: RedisSettings) -> None:
+    """Print the secret that signs KEY's webhooks; without KEY, those of the admin and of keyless clients."""
+    store = open_store(redis)
+    click.echo(secret_of(store, book.named_key(store, key).id if key else DEFAULT_OWNER, replace=replace))
+
+
+def _limits(key: ApiKey) -> tuple[str, str]:
+    limits = key.limits or Limits()
+    units = {"requests/min": limits.requests, "tokens/min": limits.tokens, "at once": limits.concurrency}
+    return key.highest, ", ".join(f"{count} {unit}" for unit, count in units.items() if count) or "none"
+
+
+def _print(header: tuple[str, ...], rows: list[Any], otherwise: str) -> None:
+    table = Table(*header, box=None, pad_edge=False)
+    for column in table.columns:
+        column.overflow, column.no_wrap = "fold", column.header in ("id", "day")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False).print(table if rows else otherwise)

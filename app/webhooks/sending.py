@@ -1,0 +1,104 @@
+"""One POST to a receiver: only to an allowed address, with no redirect, and within a time limit."""
+
+import socket
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter
+from urllib3.connection import HTTPConnection, HTTPSConnection
+from urllib3.connectionpool import HTTPConnectionPool, HTTPSConnectionPool
+
+from app.webhooks.destinations import is_allowed
+from app.webhooks.settings import Network
+
+
+class Undelivered(Exception):
+    """Its text is shown to the client, so it says nothing of the operator's network."""
+
+
+class Forbidden(Undelivered):
+    """Trying again would not help."""
+
+
+class _Dialer:
+    """Connects to the very address that it checked, so a name cannot resolve otherwise in between."""
+
+    def __init__(self, allowed: Sequence[Network], timeout: float) -> None:
+        self._allowed, self._timeout = allowed, timeout
+        self._handles: list[socket.socket] = []
+        self.timed_out = False
+
+    def dial(self, host: str, port: int) -> socket.socket:
+        try:
+            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        except (OSError, UnicodeError):
+            raise Undelivered("The host name does not resolve.") from None
+        usable = [each for each in found if is_allowed(str(each[4][0]), self._allowed)]
+        if not usable:
+            raise Forbidden("The host has no public address. The operator can allow it with --webhook-allow.")
+        for family, kind, protocol, _, address in usable:
+            with suppress(OSError), socket.socket(family, kind, protocol) as attempt:
+                attempt.settimeout(self._timeout / min(len(usable), 3))
+                attempt.connect(address)
+                attempt.settimeout(self._timeout)
+                # TLS takes the socket over, so `hang_up` needs a handle of its own.
+                self._handles.append(attempt.dup())
+                if not self.timed_out:
+                    return attempt.dup()
+            if self.timed_out:
+                break
+        raise Undelivered("The connection failed.")
+
+    def hang_up(self) -> None:
+        """A socket's timeout is for each read, which a receiver that drips its answer never meets."""
+        self.timed_out = True
+        for handle in self._handles:
+            with suppress(OSError):
+                handle.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        for handle in self._handles:
+            handle.close()
+
+
+def _adapter(dialer: _Dialer) -> HTTPAdapter:
+    def pool(base: Any, connection: Any) -> Any:
+        class Guarded(connection):  # type: ignore[misc]
+            def _new_conn(self) -> socket.socket:
+                return dialer.dial(self.host, self.port)
+
+        return type(base.__name__, (base,), {"ConnectionCls": Guarded})
+
+    adapter = HTTPAdapter()
+    adapter.poolmanager.pool_classes_by_scheme = {
+        "http": pool(HTTPConnectionPool, HTTPConnection),
+        "https": pool(HTTPSConnectionPool, HTTPSConnection),
+    }
+    return adapter
+
+
+def post(url: str, body: bytes, headers: dict[str, str], allowed: Sequence[Network], timeout: float) -> int:
+    """The answer's status; its body is never read. Raises Undelivered if there is none."""
+    dialer = _Dialer(allowed, timeout)
+    adapter, timer = _adapter(dialer), threading.Timer(timeout, dialer.hang_up)
+    late = Undelivered(f"No answer came within {timeout:g} s.")
+    timer.start()
+    try:
+        # Without a Session, which would use proxies and .netrc, and read the body of a redirect.
+        request = requests.Request("POST", url, data=body, headers=headers).prepare()
+        with adapter.send(request, stream=True, timeout=timeout) as response:
+            if dialer.timed_out:
+                raise late
+            return response.status_code
+    except (requests.RequestException, ValueError) as error:
+        if dialer.timed_out or isinstance(error, requests.Timeout):
+            raise late from None
+        insecure = isinstance(error, requests.exceptions.SSLError)
+        raise Undelivered("TLS failed." if insecure else "The receiver gave no HTTP answer.") from None
+    finally:
+        timer.cancel()
+        adapter.close()
+        dialer.close()

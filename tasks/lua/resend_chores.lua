@@ -1,0 +1,34 @@
+-- Queues the webhooks that are due, and the chores that a process took and never finished.
+-- Dramatiq's own rescue runs by chance, goes by each machine's clock, and scans every key.
+-- args: patience
+-- result: how many chores were taken back
+
+local BACKLOG = 500
+local queue, consumers, taken = P .. 'dramatiq:chores', P .. 'dramatiq:__heartbeats__', P .. 'chores:taken'
+
+local since, rescued = {}, 0
+for _, consumer in ipairs(call('ZRANGE', consumers, 0, -1)) do
+  local unacknowledged = P .. 'dramatiq:__acks__.' .. consumer .. '.chores'
+  for _, id in ipairs(call('SMEMBERS', unacknowledged)) do
+    local first_seen = tonumber(call('HGET', taken, id)) or now
+    if now - first_seen < args.patience then
+      since[id] = first_seen
+    else
+      call('SREM', unacknowledged, id)
+      call('LPUSH', queue, id)
+      rescued = rescued + 1
+    end
+  end
+  -- One that lives lists itself again with its next command.
+  if call('EXISTS', unacknowledged) == 0 then call('ZREM', consumers, consumer) end
+end
+call('DEL', taken)
+for id, at in pairs(since) do call('HSET', taken, id, at) end
+
+if call('LLEN', queue) < BACKLOG then
+  for _, subject in ipairs(call('ZRANGE', P .. 'webhooks:due', '-inf', now, 'BYSCORE', 'LIMIT', 0, 100)) do
+    call('ZADD', P .. 'webhooks:due', now + args.patience, subject)
+    chore('redeliver_webhook', {subject = subject})
+  end
+end
+return rescued

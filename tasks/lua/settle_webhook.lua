@@ -1,0 +1,18 @@
+-- Records how a delivery went, and when the next is due.
+-- args: subject, tries (the delivery's number), status, wait, took, status_code?, error?
+-- result: null
+
+local key = P .. 'webhook:' .. args.subject
+local event = decoded(call('GET', key))
+if not event or event.tries ~= args.tries or event.settled == args.tries then return nil end
+event.deliveries = event.deliveries or {}
+table.insert(event.deliveries, {at = now - args.took, took = args.took, status_code = args.status_code, error = args.error})
+event.status, event.settled, event.due = args.status, args.tries, now + args.wait
+if event.status == 'pending' then
+  call('SET', key, cjson.encode(event), 'PXAT', event.due + max(event.keep, DAY))
+  call('ZADD', P .. 'webhooks:due', event.due, args.subject)
+else
+  event.url, event.body = '', ''
+  call('SET', key, cjson.encode(event), 'PX', event.keep)
+  call('ZREM', P .. 'webhooks:due', args.subject)
+end
