@@ -52,6 +52,22 @@ def test_the_models_own_repetition_penalty_applies_as_in_generate(tiny_model, tm
     assert Local(folder).hear(prompt=prompt_of(60), max_tokens=30).token_ids == expected
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_near_full(tiny_model, local, dtype):
+    body = {
+        "prompt": [prompt_of(20), prompt_of(15, 1)],
+        "max_tokens": 3,
+        "logprobs": 0,
+        "logit_bias": {"9": 100},
+    }
+    half, full = (
+        [score for choice in each.whole(**body)["choices"] for score in choice["logprobs"]["token_logprobs"]]
+        for each in (Local(tiny_model, dtype=dtype), local)
+    )
+    assert half != full
+    assert half == pytest.approx(full, abs=0.3)
+
+
 def test_only_layers_that_lose_nothing_are_packed(tiny_model, tmp_path):
     assert pack_linears(reference(save_model(tmp_path, saved_as=torch.float32))) == 0
     model, tokens = reference(tiny_model), torch.tensor([prompt_of(9)])

@@ -6,12 +6,14 @@ import os
 import signal
 import subprocess
 import sys
+from contextlib import closing
+from http.client import HTTPConnection
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tasks.engine import Died, Fault, Rejected, Resume, Unreachable
+from tasks.engine import CHAT, Died, Rejected, Resume, Unreachable
 from tasks.errors import SetupError
 from tests.builtin.support import call, decode_leg, hear, launched, started, wait_healthy
 from tests.support import until
@@ -81,13 +83,18 @@ def test_only_its_worker_can_use_it(engine):
         assert Transport(address, key).ask("POST", "/v1/completions", {"prompt": "a"}).status == 401
 
 
-def test_leaving_cancels_the_work_and_flush_empties_the_cache(engine):
-    outputs = engine.run(call(**ENDLESS))
-    next(outputs)
-    assert engine.load(None).running == 1
-    outputs.close()
+@pytest.mark.parametrize("stream", [True, False])
+def test_hanging_up_cancels_the_work(engine, stream):
+    http = engine.child.serving()[0].http
+    before = engine.statistics()["steps"]
+    with closing(HTTPConnection(http.name.removeprefix("http://"))) as connection:
+        connection.request("POST", CHAT, json.dumps(call(**ENDLESS, stream=stream).body), http.headers)
+        until(lambda: engine.load(None).running == 1)
     until(lambda: engine.load(None).running == 0)
+    assert engine.statistics()["steps"] - before < ENDLESS["max_tokens"]
 
+
+def test_flush_empties_the_prefix_cache(engine):
     def cached(prompt):
         [whole] = engine.run(call(prompt=prompt, max_tokens=1, stream=False))
         return whole.data["usage"]["prompt_tokens_details"]["cached_tokens"]
@@ -95,15 +102,6 @@ def test_leaving_cancels_the_work_and_flush_empties_the_cache(engine):
     assert [cached("x" * 20), cached("x" * 20)] == [0, 16]
     engine.flush()
     assert cached("x" * 20) == 0
-
-
-def test_a_request_that_does_not_stream_is_cancelled_too(engine):
-    client, _ = engine.child.serving()
-    before = engine.statistics()["steps"]
-    with pytest.raises(Fault, match="in time"):
-        client.http.ask("POST", "/v1/chat/completions", call(**ENDLESS, n=64, stream=False).body, timeout=0.2)
-    until(lambda: engine.statistics()["steps"] > before and engine.load(None).running == 0)
-    assert engine.statistics()["steps"] - before < 3900
 
 
 def test_it_outlives_signals_and_comes_back_after_a_kill(engine, local):

@@ -56,3 +56,10 @@ def test_sentencepiece_loses_its_first_space_only_at_the_start_of_a_text():
     tokens = [259, 260, *(3 + byte for byte in "é".encode())]
     assert "".join(pieces(tokenizer, tokens)) == tokenizer.decode(tokens) == "one twoé"
     assert "".join(pieces(tokenizer, tokens, continues_text=True)) == " one twoé"
+
+
+def test_every_byte_has_its_own_spelling():
+    vocabulary = Vocabulary(byte_tokenizer(), 300, [END])
+    assert sorted(vocabulary.spelling(token) for token in range(1, 257)) == [
+        bytes([byte]) for byte in range(256)
+    ]

@@ -64,6 +64,10 @@ def load_decoder(model: str, folder: Path, dtype: torch.dtype) -> Any:
 
 def load_encoder(model: str, folder: Path, dtype: torch.dtype) -> Any:
     network = _load(transformers.AutoModel, model, folder, dtype=dtype)
+    if getattr(network.config, "auto_map", None):
+        raise SetupError(
+            f"{model} brings code of its own, which the built-in engine never runs: use --engine."
+        )
     if network.config.is_encoder_decoder:
         raise SetupError(_refusal(model, network.config.model_type))
     return network

@@ -20,6 +20,7 @@ def start(
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     torch.set_num_threads(settings.threads or devices.cores())
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it plans anew for each shape, and every step has another
     device = devices.choose_device(settings.device)
     slots = slots or (16 if device.type == "cpu" else 64)
 

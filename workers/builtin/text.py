@@ -20,14 +20,16 @@ class Vocabulary:
     def __init__(self, tokenizer: Any, size: int, end_tokens: Sequence[int]) -> None:
         self.size = size  # of the model's output, which may be padded beyond the tokenizer's
         self._tokenizer = tokenizer.backend_tokenizer
-        self._known = len(tokenizer)
         self._special = {token for token, added in tokenizer.added_tokens_decoder.items() if added.special}
         self._guidance = llguidance.hf.from_tokenizer(
-            tokenizer, n_vocab=max(size, self._known), eos_token=list(end_tokens) or None
+            tokenizer, n_vocab=max(size, len(tokenizer)), eos_token=list(end_tokens) or None
         )
 
     def spelling(self, token: int) -> bytes:
-        return bytes(self._guidance.decode_bytes([token])) if token < self._known else b""
+        if self._tokenizer.id_to_token(token) is None:
+            return b""
+        # llguidance marks special tokens with the byte 0xFF, and so drops the token that is only that byte.
+        return bytes(self._guidance.decode_bytes([token])) or b"\xff"
 
     def content(self, token: int, opens_text: bool) -> bytes:
         """What a token adds to an answer. SentencePiece starts a text with a space that is not part of it."""
