@@ -4,7 +4,7 @@ from typing import Any
 
 from flask import Flask
 
-from app.api import batches, files, health, inference, jobs, keys, scaling, webhooks, workers
+from app.api import batches, files, health, inference, insight, jobs, metrics, keys, scaling, webhooks, workers
 from app.api.access import guard
 from app.api.errors import handle_errors
 from app.api.gateway import Gateway
@@ -29,7 +29,7 @@ def create_app(*settings: Any) -> Flask:
     )
     app.before_request(guard)
     handle_errors(app)
-    for module in (health, inference, jobs, files, batches, keys, webhooks, workers, scaling, site):
+    for module in (health, inference, jobs, files, batches, keys, webhooks, workers, scaling, insight, metrics, site):
         app.register_blueprint(module.blueprint)
     hub.start()
     return app

@@ -22,7 +22,7 @@ CLOCK_SETTINGS: dict[str, type] = {
 @with_settings(**CLOCK_SETTINGS)
 def command(**settings: Any) -> None:
     """Run health checks, expiry, the planner and chores. Several clocks may run; one leads."""
-    from app.clock import chores, expire, plan, probe
+    from app.clock import chores, expire, plan, probe, rollup
     from app.clock.clock import Clock
     from tasks.store import open_store
 
@@ -31,6 +31,7 @@ def command(**settings: Any) -> None:
     duties = [
         expire.duty(store),
         probe.duty(store, settings["clock"]),
+        rollup.duty(store),
         plan.duty(store, settings["planner"]),
         chores.duty(store, settings["chores"]),
     ]

@@ -11,8 +11,9 @@ from flask.blueprints import BlueprintSetupState
 
 from app.api.access import PAGES, access
 from app.api.errors import as_refusal, error_response
-from app.dashboard import chat, formats, signin
+from app.dashboard import chat, signin
 from app.dashboard.page import here, render, see
+from app.insight import formats
 from tasks.errors import Refusal
 
 blueprint = Blueprint(PAGES, __name__, template_folder="templates")

@@ -1,0 +1,126 @@
+"""`inferq status`: the queue and the nodes, or why jobs are slow."""
+
+import json
+from collections.abc import Iterable, Sequence
+
+import click
+import msgspec
+from rich.cells import cell_len
+
+from app.cli.options import with_settings
+from app.insight.formats import count, duration, figure, plural, size
+from app.insight.slowness import Slowness, explain
+from app.insight.status import Report, read_status
+from tasks.settings import RedisSettings
+from tasks.store import open_store
+
+_MOST_NODES = 40
+_MOST_EVENTS = 10
+_WIDEST_CELL = 60
+
+
+@click.command("status")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON, with every node.")
+@click.option("--why", is_flag=True, help="Split the time of recent jobs into queue, prefill and decode.")
+@click.option("--minutes", type=click.IntRange(1, 1440), default=60, help="How far --why looks back: 60.")
+@with_settings(redis=RedisSettings)
+def command(as_json: bool, why: bool, minutes: int, redis: RedisSettings) -> None:
+    """Show the slots, the queue and the nodes of the whole cluster."""
+    store = open_store(redis)
+    found = explain(store, minutes * 60) if why else read_status(store).report()
+    if as_json:
+        # As ASCII, so that no name can drive a terminal.
+        click.echo(json.dumps(msgspec.to_builtins(found), indent=2).replace("\x7f", r"\u007f"))
+    elif isinstance(found, Slowness):
+        _show_slowness(found, store.now())
+    else:
+        _show_status(found)
+
+
+def _show_status(report: Report) -> None:
+    slots, queue = report.slots, report.queue
+    totals = ("acquires", "releases", "timeouts", "reclaims", "rejections", "interruptions", "preemptions")
+    for label, text in {
+        "Slots": f"{slots.free:,} free of {slots.total:,}; {slots.running:,} in flight",
+        "Waiting": f"{queue['waiters']:,} now; {queue['most_waiters']:,} at most",
+        "So far": ", ".join(plural(queue[name], name[:-1]) for name in totals),
+        "Clock": report.clock or "none",
+        "Redis": size(report.redis_bytes),
+    }.items():
+        click.echo(f"{click.style(label.ljust(8), bold=True)} {_safe(text)}")
+
+    _table(
+        ("MODEL", "#FREE", "#SLOTS", "#WAITING", "#OLDEST", "POLICY", ""),
+        (
+            (
+                *(each.id, count(each.slots.free), count(each.slots.total), count(each.waiting)),
+                duration(each.oldest_wait if each.waiting else None),
+                each.policy,
+                f"no {each.missing_role} node" if each.missing_role else "",
+            )
+            for each in report.models
+        ),
+    )
+    nodes = sorted(report.nodes, key=lambda node: node.state == "ready" and node.breaker == "closed")
+    _table(
+        ("NODE", "ROLE", "STATE", "#IN FLIGHT", "#SLOTS", "MODELS", ""),
+        (
+            (
+                *(node.name, node.role, node.state, count(node.in_flight), count(node.slots)),
+                ", ".join(node.models),
+                node.note or ("" if node.breaker == "closed" else f"breaker {node.breaker}"),
+            )
+            for node in nodes[:_MOST_NODES]
+        ),
+    )
+    if len(nodes) > _MOST_NODES:
+        click.echo(f"… and {len(nodes) - _MOST_NODES:,} more, which --json lists.")
+    if not nodes:
+        click.echo("\nThere are no nodes. Start `inferq worker`.")
+    if report.warnings:
+        click.echo()
+    for warning in report.warnings:
+        click.echo(f"{click.style('Warning:', fg='yellow')} {_safe(warning.text)}")
+
+
+def _show_slowness(found: Slowness, now: int) -> None:
+    jobs = plural(found.overall.jobs, "job") if found.overall else "No job"
+    click.secho(f"{jobs} completed in the last {duration(found.seconds)}, batches aside.", bold=True)
+    for finding in found.findings:
+        click.echo(f"- {_safe(finding)}")
+    for heading, splits in {"MODEL": found.by_model, "NODE": found.by_node, "KEY": found.by_key}.items():
+        _table(
+            (heading, "#JOBS", "#QUEUE", "#PREFILL", "#DECODE", "#FIRST TOKEN P99", "#TOKENS/S"),
+            (
+                (
+                    *(each.name, count(each.jobs)),
+                    *map(duration, (each.queue, each.prefill, each.decode, each.first_token_p99)),
+                    figure(each.tokens_a_second),
+                )
+                for each in splits
+            ),
+        )
+    _table(
+        ("#AGO", "SUBJECT", "EVENT"),
+        ((duration((now - each.at) / 1000), each.subject, each.text) for each in found.events[:_MOST_EVENTS]),
+    )
+
+
+def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """A heading that starts with # is of numbers. Without rows, nothing is printed."""
+    lines = [[each.lstrip("#") for each in headings], *([_safe(cell) for cell in row] for row in rows)]
+    if len(lines) == 1:
+        return
+    widths = [min(_WIDEST_CELL, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
+    click.echo()
+    for line in lines:
+        cells = []
+        for heading, width, cell in zip(headings, widths, line, strict=True):
+            gap = " " * (width - cell_len(cell))
+            cells.append(gap + cell if heading.startswith("#") else cell + gap)
+        click.secho("  ".join(cells).rstrip(), bold=line is lines[0] or None)
+
+
+def _safe(text: str) -> str:
+    """On one line, with whatever would drive a terminal or reorder its text spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
