@@ -47,7 +47,8 @@ class Inbox:
             local = self.nodes[node][1]
             store = self._services.store
             gevent.spawn(
-                _best_effort, lambda: store.run("answer_probe", node=node, probe=probe, failure=_probe(local))
+                _best_effort,
+                lambda: store.run("answer_probe", node=node, probe=probe, failure=probe_failure(local)),
             )
 
     def ask(self, node: str, question: Question, gateway: str, reply: str) -> None:
@@ -82,7 +83,7 @@ def _run(node: LocalNode, attempt: Attempt) -> None:
         del node.attempts[attempt.token]
 
 
-def _probe(node: LocalNode) -> str | None:
+def probe_failure(node: LocalNode) -> str | None:
     """Why the probe fails. An engine that has made tokens since the last one is alive, however slow its route."""
     since, node.probed_at = node.probed_at, time.monotonic()
     if node.progress_at > since:

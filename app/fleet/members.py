@@ -1,4 +1,4 @@
-"""The fleet in the SGLang router's terms: one entry a node, and one for each added engine that has none yet."""
+"""The fleet in the SGLang router's terms: an entry a node, and one for an added engine that has none yet."""
 
 from dataclasses import dataclass
 

@@ -2,6 +2,8 @@
 
 local MOST_SKIPPED, MOST_PREEMPTED = 16, 4
 local placements_left = 24
+-- Nodes that are set aside for a large job, whichever of their models is being dispatched.
+local reserved = {}
 
 local function any_room(model)
   return #candidates(model, 'mixed') > 0 or (#candidates(model, 'prefill') > 0 and #candidates(model, 'decode') > 0)
@@ -60,7 +62,7 @@ local function dispatch(model)
   end
   local why
   if call('EXISTS', P .. 'line:' .. model.id) == 1 then
-    local pass = {skipped = 0, held = 0, holding = {}, reserved = {}}
+    local pass = {skipped = 0, held = 0, holding = {}, reserved = reserved}
     local owed = batch_due(model)
     if owed > 0 then serve(model, 'batch', pass, owed, batch_floor(model) == 0 or nil) end
     serve(model, 'interactive', pass, math.huge)
@@ -90,9 +92,10 @@ local function urgency(id)
   return math.huge
 end
 
-local function dispatch_stirred()
+local function dispatch_round()
   local ids, order = {}, {}
   for id in pairs(stirred) do ids[#ids + 1] = id end
+  stirred = {}
   if #ids > 1 then
     for _, id in ipairs(ids) do order[id] = urgency(id) end
     table.sort(ids, function(a, b) return order[a] < order[b] end)
@@ -101,5 +104,13 @@ local function dispatch_stirred()
     local model = get_model(id)
     -- A model has rules from its first job on.
     if model and model.rules then dispatch(model) end
+    stirred[id] = nil
+  end
+end
+
+-- Preempting for one model frees slots that others may use, hence more than one round.
+local function dispatch_stirred()
+  for _ = 1, 3 do
+    if next(stirred) then dispatch_round() end
   end
 end

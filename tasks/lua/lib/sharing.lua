@@ -26,7 +26,7 @@ end
 -- How many batch jobs go ahead of every other class now.
 local function batch_due(model)
   if call('EXISTS', turns_key(model.id, 'batch')) == 0 then return 0 end
-  local passed_over = (model.passed_over or 0) * model.rules.batch_floor >= 1
+  local passed_over = model.passed_over and (model.passed_over + 1) * model.rules.batch_floor >= 1
   return max(batch_floor(model), passed_over and 1 or 0) - batching(model)
 end
 

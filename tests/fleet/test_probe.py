@@ -1,0 +1,17 @@
+import time
+
+from tasks.engine import EngineError
+from workers.inbox import probe_failure
+from workers.node import LocalNode
+
+
+class SickEngine:
+    def health(self):
+        raise EngineError("too slow")
+
+
+def test_progress_counts_as_life():
+    node = LocalNode(SickEngine(), suspect_engine=None)
+    assert probe_failure(node) == "too slow"
+    node.progress_at = time.monotonic()
+    assert [probe_failure(node), probe_failure(node)] == [None, "too slow"]

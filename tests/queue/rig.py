@@ -1,0 +1,184 @@
+"""Drives the Lua scripts on a real Redis, playing the gateway and the nodes.
+
+Two lines of the scripts are swapped, so that a test sets the time and the random numbers repeat.
+"""
+
+import hashlib
+import itertools
+import json
+import time
+from contextlib import contextmanager
+from functools import cache
+from unittest import mock
+
+import msgspec
+
+from app.intake.callers import Caller
+from app.intake.intake import Intake, Order
+from app.intake.settings import QueueSettings
+from tasks import jobs, scripts, stats
+from tasks.apikeys import ApiKey
+from tasks.engine import CHAT, COMPLETIONS
+from tasks.eventlog import CHUNK, START, write_entry
+from tasks.records import BreakerRules, NodeSpec
+from tasks.reports import Ending, Orders, Report
+from tasks.routing import tier
+from tasks.store import result_of, script_call
+
+SWAPS = {
+    "local time = call('TIME')": "local time = {0, call('GET', P .. 'test:now') * 1000}",
+    "math.randomseed(": "nonce = redis.sha1hex(call('INCR', P .. 'test:nonce'))\nmath.randomseed(",
+}
+BEAT = 500
+
+
+@cache
+def steered(name):
+    source = scripts.script(name).source
+    for line, replacement in SWAPS.items():
+        assert source.count(line) == 1
+        source = source.replace(line, replacement)
+    return scripts.Script(source, hashlib.sha1(source.encode()).hexdigest())
+
+
+@contextmanager
+def open_rig(store):
+    with mock.patch("tasks.store.script", steered):
+        yield Rig(store)
+
+
+class Rig:
+    def __init__(self, store):
+        self.store, self.redis = store, store.redis
+        self.nodes = []
+        self.silent = set()
+        self._numbers = itertools.count(1)
+        self.now = int(time.time() * 1000)
+        self.jump(0)
+        self.configure()
+
+    def configure(self, **settings):
+        self.intake = Intake(self.store, QueueSettings(**settings))
+
+    def jump(self, seconds):
+        """Time passes with no script run at all, as when Redis is away."""
+        self.now += round(seconds * 1000)
+        self.redis.set(self.store.key("test", "now"), self.now)
+
+    def advance(self, seconds):
+        """Time passes while the clock sweeps and the nodes that are not silent beat."""
+        end = self.now + round(seconds * 1000)
+        while self.now < end:
+            self.jump(min(BEAT, end - self.now) / 1000)
+            for node in self.nodes:
+                if node not in self.silent:
+                    self.beat(node)
+            while self.store.run("sweep", interval=BEAT):
+                pass
+
+    def node(self, name, slots=1, models=("m",), priority=50, cost=1.0, hint=None, **fields):
+        spec = {
+            "name": name,
+            "worker": name,
+            "host": "here",
+            "role": "mixed",
+            "slots": slots,
+            "tier": tier(priority, cost),
+            "kind": "sim",
+            "weights": "w",
+            "silence": 3000,
+            "forget": 60_000,
+            "claim_timeout": 10_000,
+            "reserve": 256,
+            "breaker": BreakerRules(failures=5, window=60_000, open=10_000, successes=2),
+            "models": list(models),
+            "endpoints": [CHAT, COMPLETIONS],
+            "protocols": ["ipc", "tcp"],
+        }
+        self.store.run("register", node=name, spec=NodeSpec(**spec | fields), info="{}", hint=hint)
+        if name not in self.nodes:
+            self.nodes.append(name)
+        self.beat(name)
+        return name
+
+    def beat(self, node, **fields):
+        attempts = {entry.split()[0]: job for job, entry in self.live(node).items()}
+        args = {"node": node, "interval": BEAT, "attempts": attempts, "up": True, "revivals": 1} | fields
+        return self.store.run("heartbeat", Orders | None, **args)
+
+    def order(self, text="Hi", kind="job", owner=None, endpoint=CHAT, body=None, **fields):
+        body = {"model": "m", "messages": [{"role": "user", "content": text}], "input": text} | (body or {})
+        key = ApiKey(id=owner, name=owner, created=0) if owner else None
+        fields = {"id": f"j{next(self._numbers)}", "caller": Caller(key)} | fields
+        return Order(kind=kind, endpoint=endpoint, body=body, raw=msgspec.json.encode(body), **fields)
+
+    def submit(self, *args, **fields):
+        return self.intake.submit(self.order(*args, **fields)).job.id
+
+    def job(self, job_id):
+        return jobs.get_job(self.store, job_id)
+
+    def where(self, job_id):
+        attempt = self.job(job_id).attempt
+        return attempt and attempt.node
+
+    def why(self, job_id):
+        return jobs.waiting_place(self.store, self.job(job_id))["reason"]
+
+    def live(self, node):
+        return {k.decode(): v.decode() for k, v in self.redis.hgetall(self.store.key("live", node)).items()}
+
+    def record(self, table, name):
+        return json.loads(self.redis.hget(self.store.key(table), name) or "null")
+
+    def messages(self, node):
+        """Takes the node's queue; (actor, kwargs) pairs."""
+        popped = self.redis.lpop(self.store.key("queue", node), 10_000) or []
+        return [(each["actor_name"], each["kwargs"]) for each in map(json.loads, popped)]
+
+    def counts(self):
+        return stats.queue_counts(self.store)
+
+    def claim(self, job_id, node=None):
+        attempt = self.job(job_id).attempt
+        return self.store.run("claim", job=job_id, token=attempt.token, node=node or attempt.node)
+
+    def log_length(self, job_id):
+        return self.redis.llen(self.store.key("log", job_id))
+
+    def report_call(self, job_id, tokens=0, outcome=None, node=None, offset=None, **fields):
+        attempt = self.job(job_id).attempt
+        report = Report(
+            job=job_id,
+            token=attempt.token,
+            node=node or attempt.node,
+            offset=self.log_length(job_id) if offset is None else offset,
+            count=tokens,
+            first_ago=0 if tokens else None,
+            ending=outcome and Ending(outcome=outcome, detail=outcome, pause=250),
+            **fields,
+        )
+        return script_call("report", [write_entry(START, CHUNK, b"1", {})] * tokens, reports=[report])
+
+    def send(self, call):
+        return result_of(self.store.execute(call)[0], list[int])[0]
+
+    def report(self, job_id, tokens=0, outcome=None, node=None, **fields):
+        self.claim(job_id, node)
+        return self.send(self.report_call(job_id, tokens, outcome, node, **fields))
+
+    def finish(self, job_id):
+        self.report(job_id, 1, "completed")
+
+    def run_one(self, *args, **fields):
+        """Submit and finish a job; returns its node."""
+        job_id = self.submit(*args, **fields)
+        node = self.where(job_id)
+        self.finish(job_id)
+        return node
+
+    def hand_off(self, job_id, **fields):
+        attempt = self.job(job_id).attempt
+        return self.store.run(
+            "hand_off", job=job_id, token=attempt.token, node=attempt.prefill, handoff="{}", **fields
+        )
