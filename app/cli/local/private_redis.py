@@ -57,5 +57,5 @@ def start_redis(supervisor: Supervisor, program: str, folder: Path) -> None:
 
 
 def _last_words(log: Path) -> str:
-    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    lines = log.read_text(errors="replace").strip().splitlines() if log.exists() else []
     return re.sub(r"^.*? # ", "", lines[-1]).rstrip(". ") if lines else "it left no log"

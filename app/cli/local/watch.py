@@ -91,7 +91,7 @@ class Watch:
             roles |= {node.spec.role for node in own if node.state == "ready"}
             if not own:
                 return f"{child.name}: starting"
-            awaited += [_describe(node) for node in own if node.state in ("starting", "down")]
+            awaited += [_describe(node) for node in own if node.state not in ("ready", "paused")]
         if not awaited or (self._plan.worker.engine and roles >= set(self._plan.roles)):
             return None
         return awaited[0] + (f" (and {len(awaited) - 1} more)" if awaited[1:] else "")
@@ -124,7 +124,7 @@ class Watch:
         key = ' -H "Authorization: Bearer $INFERQ_ADMIN_KEY"' if self._gateway.admin_key else ""
         model = model or (serving[0].spec.models[0] if serving else None)
         if model is None:
-            state = "It has no model until a worker joins or an engine is added."
+            state = "It runs no worker: start one with `inferq worker`, or add an engine."
             path, body = "/workers", json.dumps({"url": "http://127.0.0.1:30000"})
         else:
             state = f"It serves {model}." if serving else f"{model} sleeps until its first request."

@@ -1,0 +1,125 @@
+"""The ways in which `inferq up` starts, refuses to start, and ends."""
+
+import re
+import socket
+import subprocess
+
+import pytest
+
+from tasks.datadir import redis_socket
+from tasks.errors import EXIT_SETUP
+from tests.cli.running import alive, private_cluster, start_up
+from tests.cluster import chat_body, sse_events, text_of
+from tests.sim import answer, engine_cmd
+from tests.support import free_port, until
+
+
+@pytest.fixture
+def machine(tmp_path):
+    with private_cluster(tmp_path) as cluster:
+        yield cluster
+
+
+def sentence(machine, *args, **settings):
+    """Nothing but logs may come before it."""
+    done = machine.run("up", *args, **{"port": free_port()} | settings)
+    assert (done.returncode, done.stdout) == (EXIT_SETUP, ""), done.stderr
+    assert "Traceback" not in done.stderr
+    (line,) = [line for line in done.stderr.splitlines() if not line.startswith("{")]
+    assert done.stderr.endswith(line + "\n")
+    return line
+
+
+def test_a_busy_port(machine):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert re.match(rf"inferq: Cannot listen on 127.0.0.1:{port}\b.*in use", sentence(machine, port=port))
+
+
+def test_an_unreachable_redis(machine):
+    line = sentence(machine, redis_url=f"redis://:hunter2@127.0.0.1:{free_port()}")
+    assert line.startswith("inferq: Redis at 127.0.0.1:") and "hunter2" not in line
+
+
+def test_an_unknown_model_stops_everything(machine):
+    assert "There is no model folder ./missing" in sentence(machine, "--model", "./missing")
+    assert "cannot be used" in machine.run("doctor").stdout
+
+
+def test_a_folder_from_a_newer_inferq_is_left_alone(machine):
+    data = machine.folder / "my data"
+    data.mkdir()
+    (data / "inferq.json").write_text('{"format": 2}')
+    assert "is in format 2" in sentence(machine)
+    assert [path.name for path in data.iterdir()] == ["inferq.json"]
+
+
+def test_a_damaged_redis_file_is_named_and_kept(machine):
+    file = machine.folder / "my data/redis/appendonlydir/appendonly.aof.manifest"
+    file.parent.mkdir(parents=True)
+    file.write_text("damaged\n")
+    assert re.search("The private Redis did not start: .*manifest", sentence(machine))
+    assert file.read_text() == "damaged\n"
+
+
+def test_it_says_why_it_waits_and_sigterm_lets_a_stream_finish(cluster):
+    sim = cluster.sim()
+    sim.kill()
+    up = start_up(cluster, "--engine", sim.url, wait=False, data_dir=cluster.folder)
+    up.wait_for("worker-1: Cannot reach the engine at")
+    assert "inferq is ready" not in up.log
+    sim.start()
+    up.wait()
+    assert up.child("redis-server") is None
+
+    sim.hold(after=2)
+    stream, family = up.chat(stream=True, max_tokens=6), up.family()
+    up.process.terminate()
+    until(lambda: cluster.nodes()[0].state == "draining")
+    sim.release()
+    assert text_of(sse_events(stream)) == answer("Hello", 6)
+    assert (up.process.wait(90), alive(family)) == (0, [])
+
+
+def test_a_job_outlives_kill_9_and_a_second_ctrl_c(machine):
+    sim, port = machine.sim(dialect="vllm"), free_port()
+    sim.hold(after=2)
+    settings = {"engine": sim.url, "port": port, "drain_timeout": 600, "stall_timeout": 600}
+    up = start_up(machine, **settings)
+    job, family = up.submit(chat_body(max_tokens=9)), up.family()
+    until(lambda: sim.stats()["held"])
+    up.kill()
+
+    up = start_up(machine, **settings)
+    assert alive(family) == []
+    until(lambda: sim.stats()["seen"] >= 2 and sim.stats()["held"])
+    family = up.family()
+    up.interrupt()
+    up.wait_for("Stopping.")
+    up.interrupt()
+    assert (up.process.wait(90), alive(family)) == (0, [])
+
+    # As is left when `up` and its keeper are both killed. It must not share the file with the next one.
+    path = redis_socket(machine.folder / "my data")
+    stray = subprocess.Popen(
+        ["redis-server", "--port", "0", "--save", "", "--unixsocket", path], cwd=machine.folder
+    )
+    try:
+        until(path.exists)
+        sim.release()
+        up = start_up(machine, **settings)
+        assert stray.poll() == 0
+    finally:
+        stray.kill()
+    assert up.result(job)["result"]["choices"][0]["message"]["content"] == answer("Hello", 9)
+
+
+def test_with_no_minimum_it_sleeps_and_wakes_for_a_request(machine):
+    scaling = ("--min-workers", "0", "--max-workers", "2")
+    up = start_up(machine, *scaling, "--model", "sim", "--engine-cmd", engine_cmd())
+    assert "sim sleeps until its first request" in up.log
+    assert machine.nodes() == []
+    assert up.chat(max_tokens=3).json()["choices"][0]["message"]["content"] == answer("Hello", 3)
+    family = up.family()
+    up.kill()
+    until(lambda: not alive(family))
