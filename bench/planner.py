@@ -156,7 +156,8 @@ def compare(trace: Sequence[Request], swell: str, seconds: float, seed: int) -> 
     print(f"\n{swell}: {SWELLS[swell]}")
     print(
         f"{len(requests):,} requests; a node has {hardware.slots} slots, prefills"
-        f" {1 / hardware.prefill_pace:,.0f} tokens/s and, when full, a token takes {hardware.decode_pace * 1000:.0f} ms"
+        f" {1 / hardware.prefill_pace:,.0f} tokens/s and, when full, a token takes"
+        f" {hardware.decode_pace * 1000:.0f} ms"
     )
     print(f"{'':18}{'within 2 s':>11}{'p99 s':>8}{'node-hours':>12}{'ratio':>7}{'peak':>6}{'changes':>9}")
     for name, result in results.items():

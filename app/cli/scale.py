@@ -66,6 +66,7 @@ def _show(store: Store, model: str | None, as_json: bool) -> None:
         click.echo(f"{printable(model)} is not declared." if model else "No model is declared.")
         return
     table = Table("model", "pool", "limits", "desired", "serving", "why", box=None, pad_edge=False)
+    table.columns[0].overflow = "fold"
     notes = list(state.problems)
     for each in state.models:
         for pool in each.pools:

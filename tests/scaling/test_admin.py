@@ -65,6 +65,9 @@ def test_scale_needs_no_model_when_there_is_one(inferq):
     inferq("models", "add", "a", "--max=2")
     assert "Decision 0 is published.\nNo clock is running" in inferq("scale", "--workers=2")
     assert "a  #0  mixed 0 -> 2: set by hand" in inferq("scale")
+    inferq("scale", "--auto")
+    shown = json.loads(inferq("scale", "--json"))
+    assert (shown["models"][0]["pools"][0]["pinned"], shown["decisions"][0]["source"]) == (None, "hand")
     inferq("models", "add", "b")
     with pytest.raises(Refusal, match="Choose a model: a, b"):
         inferq("scale", "--workers=1")

@@ -1,7 +1,5 @@
 """A gateway, a clock, a scaler and its local workers, as real processes."""
 
-import json
-
 import psutil
 import requests
 
@@ -64,11 +62,10 @@ def test_sleep_wake_grow_and_shrink_without_breaking_a_stream(cluster, etcd_serv
     assert cluster.counts()["interruptions"] == 0
 
     assert cluster.run("scale", "--workers=1", "--wait=60", **etcd).stdout == "Decision 3 is carried out.\n"
-    assert cluster.run("scale", "--auto").returncode == 0
+    models.unpin(cluster.store, "sim")
     until(lambda: not any(worker.is_running() for worker in workers))
     assert [entry.counts["mixed"] for entry in reversed(book.decisions(cluster.store))] == [0, 1, 2, 1, 0]
-    shown = json.loads(cluster.run("scale", "--json").stdout)
-    assert shown["decisions"][0]["reason"] == "no job for 1 s"
+    assert book.decisions(cluster.store)[0].reason == "no job for 1 s"
     assert "duty.failed" not in clock.log
     assert scaler.stop() == 0
 
@@ -78,7 +75,7 @@ def test_a_first_worker_names_the_model_and_stops_with_its_scaler(cluster):
     scaler = cluster.start("scaler", provider="local", engine_cmd=engine_cmd(model="told"))
     assert until(lambda: models.local_model(cluster.store)) == "told"
     family = psutil.Process(scaler.process.pid).children()
-    assert cluster.run("scale", "--workers=1", "--wait=60").returncode == 0
+    assert "carried out" in set_counts(cluster.store, EtcdSettings(), "told", {"mixed": 1}, 60)
     assert [node.info.pid for node in cluster.nodes()] == [each.pid for each in family]
     assert scaler.stop() == 0
     assert not family[0].is_running()
