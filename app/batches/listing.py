@@ -16,6 +16,7 @@ R = TypeVar("R", File, Batch)
 # An id that is older than this has no record any more.
 INDEX_LIFE = ms(2 * (LONGEST_RETENTION + LONGEST_WINDOW))
 _PAGE = 200
+_KEYS: dict[type, tuple[str, str]] = {File: ("file", "files"), Batch: ("batch", "batches")}
 
 
 class Page(NamedTuple, Generic[R]):
@@ -45,18 +46,21 @@ def page(
     wanted: Callable[[R], bool] = bool,
 ) -> Page[R]:
     """`after` need not exist any more, so a client may delete as it pages."""
-    record, index = ("file", "files") if kind is File else ("batch", "batches")
+    record, index = _KEYS[kind]
     key = store.key(index) if caller.admin else store.key(index, caller.owner)
-    first, last, direction = ("+", "-", ["REV"]) if newest_first else ("-", "+", [])
+    first, last = ("+", "-") if newest_first else ("-", "+")
+    direction = ["REV"] if newest_first else []
     found: list[R] = []
     while len(found) <= limit:
         start = f"({after}" if after else first
         size = min(_PAGE, max(20, limit + 1))
         (raw,) = store.execute(("ZRANGE", key, start, last, "BYLEX", *direction, "LIMIT", 0, size))
-        if not (ids := [each.decode() for each in raw]):
+        ids: list[str] = [each.decode() for each in raw]
+        if not ids:
             break
         (texts,) = store.execute(("MGET", *(store.key(record, each) for each in ids)))
-        if gone := [each for each, text in zip(ids, texts, strict=True) if not text]:
+        gone = [each for each, text in zip(ids, texts, strict=True) if not text]
+        if gone:
             store.execute(("ZREM", key, *gone))
         found += filter(wanted, (msgspec.json.decode(text, type=kind) for text in texts if text))
         after = ids[-1]

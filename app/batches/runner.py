@@ -152,7 +152,7 @@ class Runner:
             if not batch.total:
                 return self._validate(held, until)
             if not held.run:
-                pace = self._paces.setdefault(batch.owner, Pace(batch.key and batch.key.limits))
+                pace = self._paces.setdefault(batch.owner, Pace(batch.key.limits if batch.key else None))
                 held.run = Run(self._intake, held.ledger, pace)
             return held.run.step(ended, window, self._now, until)
         except Refusal as refusal:

@@ -1,4 +1,4 @@
-"""Started by a clock, which holds its standard input open. When that closes, however the clock ended, it exits."""
+"""Started by a clock, which holds its standard input open. It exits when that closes."""
 
 import functools
 import os
@@ -39,7 +39,7 @@ def main() -> None:
     broker = chore_broker(store, maintenance_chance=0)
     courier = Courier(store, settings["webhooks"], settings["destinations"], chores.chore_timeout)
     for chore in (courier.deliver_job_webhook, courier.deliver_batch_webhook, courier.redeliver_webhook):
-        dramatiq.actor(_patient(chore), broker=broker, queue_name=CHORE_QUEUE, max_retries=0)
+        dramatiq.actor(broker=broker, queue_name=CHORE_QUEUE, max_retries=0)(_patient(chore))
     worker = dramatiq.Worker(broker, worker_threads=chores.chore_threads, worker_timeout=_POLL_MS)
     worker.start()
     log.info("chores.started", pid=os.getpid())
@@ -50,7 +50,7 @@ def main() -> None:
 
 
 def _patient(chore: Callable[[str], None]) -> Callable[..., None]:
-    """Waits an outage out. Dramatiq's retry is a write to the same Redis, and would be lost with the chore."""
+    """Waits an outage out. Dramatiq's retry is a write to the same Redis, which would fail too."""
 
     @functools.wraps(chore)
     def run(**arguments: str) -> None:

@@ -39,6 +39,8 @@ def child(settings: Mapping[str, Any]) -> Iterator[Duty]:
     def start() -> "subprocess.Popen[bytes]":
         return subprocess.Popen(python_command("app.chores"), env=env, stdin=subprocess.PIPE)
 
+    process = start()
+
     def revive() -> None:
         nonlocal process
         if process.poll() is not None:
@@ -47,7 +49,6 @@ def child(settings: Mapping[str, Any]) -> Iterator[Duty]:
             _end(process)
             process = start()
 
-    process = start()
     try:
         yield Duty("chores", _RESTART_INTERVAL, revive)
     finally:

@@ -1,0 +1,1 @@
+"""Makes batch requests of the files that people have: JSONL, CSV, TSV, or a prompt on each line."""

@@ -1,0 +1,140 @@
+"""`inferq batch`: a file of prompts through the gateway's Batches API."""
+
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO, Any, get_args
+
+import click
+
+from app.batches.readers.recipe import Format, Recipe
+from app.batches.readers.source import Source
+from app.batches.settings import MOST_FILE_BYTES
+from app.batches.text import BadInput
+from app.cli.batching.flow import Flow, Options, say
+from app.cli.batching.results import Output, Results
+from app.cli.client import Client, ClientSettings, printable
+from app.cli.options import with_settings
+from app.cli.submit import EXIT_INTERRUPTED
+from app.intake.bodies import parse_object, without_bom
+from tasks.engine import Json
+from tasks.errors import Refusal
+
+EXIT_SOME_FAILED = 3
+_COUNT = click.IntRange(min=1, max=10**9)
+_OUTPUT = click.Path(dir_okay=False, writable=True, readable=False, path_type=Path)
+
+
+def _text(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    try:
+        (text or "").encode()
+    except UnicodeEncodeError:
+        raise click.BadParameter("It is not UTF-8 text.") from None
+    return text
+
+
+def _schema(context: click.Context, option: click.Parameter, text: str | None) -> Json | None:
+    if text is None:
+        return None
+    try:
+        raw = os.fsencode(text) if text.lstrip().startswith("{") else Path(text).read_bytes()
+        return parse_object(without_bom(raw))
+    except OSError as error:
+        raise click.BadParameter(f"{error.strerror}. Give a file, or the JSON itself.") from None
+    except Refusal as error:
+        raise click.BadParameter(error.message.replace("The body", "It")) from None
+
+
+@click.command(
+    epilog="Exit status: 0 all answered, 3 some rows failed, 1 refused, 2 or 78 wrong usage, 130 interrupted."
+)
+@click.argument("file", type=click.File("rb"))
+@click.option(
+    "--output", "-o", required=True, type=_OUTPUT, metavar="OUT", help="A .csv, .tsv or .jsonl file."
+)
+@click.option("--model", metavar="ID", callback=_text, help="The model; optional when the gateway has one.")
+@click.option("--column", metavar="NAME", help="The column of the prompts.")
+@click.option("--template", callback=_text, help="A prompt with columns in it: 'Summarise: {text}'.")
+@click.option("--system", callback=_text, help="A system prompt.")
+@click.option("--max-tokens", type=_COUNT, metavar="N", help="Most tokens in each answer.")
+@click.option(
+    "--json-schema", metavar="FILE|JSON", callback=_schema, help="A schema that answers must follow."
+)
+@click.option("--limit", type=_COUNT, metavar="N", help="Only the first N rows.")
+@click.option(
+    "--retry-failed", is_flag=True, help="Keep the answers in OUT, and run the rows that have none."
+)
+@click.option(
+    "--cancel", is_flag=True, help="Cancel the batch that this command started, and write what it has."
+)
+@click.option("--completion-window", default="24h", show_default=True, help="How long it may run, up to 7d.")
+@click.option(
+    "--format", type=click.Choice(get_args(Format)), help="By default, as FILE's name and start say."
+)
+@click.option("--encoding", metavar="NAME", help="Such as cp1252, for a file that is not Unicode.")
+@click.option(
+    "--header-line", type=_COUNT, metavar="N", help="The line of a table's header, if that is unclear."
+)
+@with_settings(settings=ClientSettings)
+def command(
+    file: IO[bytes],
+    output: Path,
+    retry_failed: bool,
+    cancel: bool,
+    completion_window: str,
+    settings: ClientSettings,
+    **reading: Any,
+) -> None:
+    """Run FILE as a batch and write the results in its order. After Ctrl-C, the same command re-attaches.
+
+    FILE is a CSV or TSV with a prompt column, plain text with a prompt on each line, or JSONL.
+    """
+    _check_output(file, output)
+    recipe, client, name = Recipe(**reading), Client(settings), Path(str(file.name)).name
+    options, flow = Options(retry_failed, cancel, completion_window, recipe.max_tokens), None
+    try:
+        with ExitStack() as stack:
+            copy, requests, answers = (stack.enter_context(TemporaryFile()) for _ in range(3))
+            # The rows are read again at the end, hours later, when FILE may have been edited.
+            while copy.tell() <= MOST_FILE_BYTES and (piece := file.read(1 << 20)):
+                copy.write(piece)
+            source = Source(copy, name, recipe)
+            for note in source.notes:
+                say(note)
+            written = Output(output, source)
+            flow = Flow(client, source, name, written, options)
+            flow.run(requests, Results(answers))
+    except BadInput as error:
+        raise Refusal(400, error.code, printable(f"{name}: {error.message}")) from None
+    except OSError as error:
+        raise Refusal(500, "file_error", f"{error.strerror or error}: {error.filename or output}.") from None
+    except KeyboardInterrupt:
+        if flow and flow.ticket_path.exists():
+            say("\nThe batch runs on. The same command re-attaches to it; with --cancel, it stops it.")
+        sys.exit(EXIT_INTERRUPTED)
+    _summarise(written)
+
+
+def _check_output(file: IO[bytes], output: Path) -> None:
+    """Before hours of work, not after."""
+    if output.suffix.lower() in (".xlsx", ".xls", ".ods", ".parquet"):
+        raise click.UsageError("OUT is written as .csv, .tsv or .jsonl. Spreadsheets open the first two.")
+    if output.exists() and os.path.samestat(os.fstat(file.fileno()), output.stat()):
+        raise click.UsageError("OUT is the input file. Choose another name.")
+    if str(output) == "-" or (output.exists() and not output.is_file()):
+        raise click.UsageError("OUT must be an ordinary file.")
+    if not (output.parent.is_dir() and os.access(output.parent, os.W_OK)):
+        raise click.UsageError(f"OUT cannot be written: {output.parent} is no folder, or is read-only.")
+
+
+def _summarise(output: Output) -> None:
+    if not output.rows:
+        return
+    say(f"Wrote {output.path}: {output.rows - output.failed:,} answered, {output.failed:,} failed.")
+    if output.cut_off:
+        say(f"{output.cut_off:,} of the answers were cut off at their token limit.")
+    if output.failed:
+        say("Each failed row has its error. --retry-failed runs those rows again.")
+        sys.exit(EXIT_SOME_FAILED)

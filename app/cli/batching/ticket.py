@@ -1,0 +1,44 @@
+"""The small file beside the output by which the same command finds its batch again."""
+
+from pathlib import Path
+
+import msgspec
+
+from app.cli.batching.results import replacing
+from tasks.errors import SetupError
+
+VERSION = 1
+
+
+class Ticket(msgspec.Struct):
+    version: int
+    digest: str  # of the requests
+    file: str
+    batch: str | None = None
+
+
+class _Marked(msgspec.Struct):
+    version: int
+
+
+def ticket_path(output: Path) -> Path:
+    return output.with_name(output.name + ".inferq")
+
+
+def read_ticket(path: Path) -> Ticket | None:
+    try:
+        text = path.read_bytes()
+        if msgspec.json.decode(text, type=_Marked).version > VERSION:
+            raise SetupError(f"{path} is from a newer inferq: upgrade this one.")
+        return msgspec.json.decode(text, type=Ticket)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError:
+        raise SetupError(
+            f"{path} is not inferq's note of a running batch: delete it to start a new one."
+        ) from None
+
+
+def write_ticket(path: Path, ticket: Ticket) -> None:
+    with replacing(path) as stream:
+        stream.write(msgspec.json.encode(ticket))
