@@ -57,7 +57,7 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
     if scheme != "unix":
         options["socket_keepalive"] = True
     try:
-        options |= _sentinel_options(url, options) if "+" in scheme else parse_url(url)  # type: ignore[no-untyped-call]
+        options = options | (_sentinel_options(url, options) if "+" in scheme else parse_url(url))  # type: ignore[no-untyped-call]
     except ValueError:
         # Without the cause, which may quote part of the password.
         raise SetupError(

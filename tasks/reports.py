@@ -22,6 +22,7 @@ class Report(Record):
     first_ago: int | None = None  # milliseconds since the attempt's first token
     prompt_tokens: int | None = None
     fragile: bool = False  # no other attempt could continue this answer
+    restarted: bool = False  # the attempt emptied the log
     ending: Ending | None = None
 
 

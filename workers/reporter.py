@@ -120,6 +120,7 @@ def _report(outbox: Outbox, room: int) -> tuple[Report, list[bytes]]:
     transcript, start = outbox.transcript, outbox.written
     lines = transcript.lines[start : start + room] if transcript else []
     report = Report(job=outbox.job, token=outbox.token, node=outbox.node, offset=start, count=len(lines))
+    report.restarted = outbox.restarted
     if transcript:
         report.prompt_tokens, report.fragile = transcript.prompt_tokens, transcript.fragile
     if outbox.first_token is not None:

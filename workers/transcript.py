@@ -36,7 +36,7 @@ class Transcript:
         self.prompt_tokens: int | None = None
         self._job = job
         self._hold_tools, self._most_bytes = hold_tools, most_bytes
-        self._expected = choice_count(body)
+        self._expected, self._has_stops = choice_count(body), bool(body.get("stop"))
         options = body.get("stream_options")
         self._running_usage = isinstance(options, dict) and bool(options.get("continuous_usage_stats"))
         self._resumed = bool(lines)
@@ -137,11 +137,11 @@ class Transcript:
         seam = self._seam
         if seam and seam.undecided:
             seam.feed("".join(map(text_of, choices)))
+        # The engine keeps back text that may begin a stop string. A takeover makes those tokens again.
+        undecided = (self._has_stops and not content) or (seam and seam.undecided)
         if seam and seam.stopped:
             self.end_with("stop")
-        elif self.started and not (
-            self._in_tool_call or (seam and seam.undecided) or all(self._finished.values())
-        ):
+        elif self.started and not (self._in_tool_call or undecided or all(self._finished.values())):
             self._release()
 
     def _choice(self, choice: Json) -> bool:

@@ -27,7 +27,7 @@ def accept(state: Gateway, order: Order, *, watch: bool = False) -> Accepted:
     try:
         accepted = state.intake.submit(order, state.hub.id if watch else None)
         if order.kind == "job":
-            state.intake.durability.wait()
+            state.intake.durability.wait(accepted.job.id)
     except (redis.RedisError, Refusal) as error:
         in_doubt = not isinstance(error, Refusal) or error.code == "not_durable"
         # With an Idempotency-Key, the client's next try may already have taken the job up.

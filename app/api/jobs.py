@@ -135,7 +135,7 @@ def cancel(job_id: str) -> Response:
 def retry(job_id: str) -> Response:
     intake = gateway().intake
     job = intake.retry(visible_job(job_id), caller())
-    intake.durability.wait()
+    intake.durability.wait(job.id)
     return _accepted(job)
 
 

@@ -1,5 +1,5 @@
 -- One flush of a worker: log entries for many attempts, and the ends of some.
--- args: reports, each {job, token, node, offset, count, first_ago?, prompt_tokens?, fragile?, ending?}
+-- args: reports, each {job, token, node, offset, count, first_ago?, prompt_tokens?, fragile?, restarted?, ending?}
 -- raw: the entries of all reports, in order
 -- result: for each report the log's length, from which the worker goes on; -1 if the attempt is over
 
@@ -45,6 +45,12 @@ end
 local function apply(report, first)
   local job = fenced(report.job, report.token, report.node)
   if not job then return -1 end
+  -- A failover may have undone the attempt's restart, so that the log is another answer's, or its claim.
+  if report.restarted and not job.attempt.restarted then
+    interrupt(job, 'drained', 'Redis lost the start of the attempt', report.node)
+    return -1
+  end
+  if job.attempt.claim_by then take_up(job, report.node) end
   local node, ending, length = get_node(report.node), report.ending, 0
   if job.attempt.node == node.id then
     length = call('LLEN', P .. 'log:' .. job.id)

@@ -4,7 +4,7 @@
 
 local job = fenced(args.job, args.token, args.node)
 if not job or job.attempt.node ~= args.node then return false end
-if job.attempt.restarted then return true end
+if job.attempt.restarted and call('EXISTS', P .. 'log:' .. job.id) == 0 then return true end
 if job.seen then return false end
 call('UNLINK', P .. 'log:' .. job.id)
 job.weights, job.attempt.restarted, changed_jobs[job.id] = get_node(args.node).spec.weights, true, true

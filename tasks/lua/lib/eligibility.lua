@@ -11,10 +11,18 @@ local function pinned(job)
     and tonumber(call('ZSCORE', P .. 'weights:' .. job.model, job.weights) or 0) > now
 end
 
+-- A job on its last attempt shares its node with no job that has been in a fault, and so may have caused it.
+local function endangered(job, node)
+  if node.suspect then return job.faults end
+  for _, id in ipairs(job.suspect and call('HKEYS', P .. 'live:' .. node.id) or {}) do
+    if (get_job(id) or {}).faults then return true end
+  end
+end
+
 local function unsuited(job, node)
   if not contains(node.spec.endpoints, job.endpoint) then return 'endpoint' end
   if node.spec.weights ~= job.weights and pinned(job) then return 'weights' end
-  if job.suspect and node.suspect then return 'isolation' end
+  if endangered(job, node) then return 'isolation' end
 end
 
 local function free_blocks(node)

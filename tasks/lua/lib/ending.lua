@@ -68,7 +68,7 @@ local function interrupt(job, cause, detail, node_id, reporter)
     if not progressed then job.failures = (job.failures or 0) + 1 end
     local left = min(job.max_attempts - (job.failures or 0), job.max_attempts * FAULTS_FACTOR - job.faults)
     if left <= 0 then return give_up(job) end
-    -- Jobs on their last attempt never share a node, so one that kills nodes fails alone.
+    -- A job on its last attempt is kept apart from other suspects, so one that kills nodes fails alone.
     job.suspect = left == 1 and CRASHES[cause] or nil
   end
   count(cause == 'preempted' and 'preemptions' or 'interruptions')

@@ -87,6 +87,18 @@ local function fenced(job_id, token, node_id)
   end
 end
 
+local function take_up(job, node_id)
+  local attempt = job.attempt
+  if attempt.node == node_id then
+    attempt.claimed = attempt.claimed or now
+    if call('EXISTS', P .. 'log:' .. job.id) == 0 then job.weights = get_node(node_id).spec.weights end
+  else
+    attempt.prefill_claimed = attempt.prefill_claimed or now
+  end
+  if attempt.claimed and (attempt.prefill_claimed or not attempt.prefill) then attempt.claim_by = nil end
+  changed_jobs[job.id] = true
+end
+
 -- The gateway only estimates a prompt's tokens; the node knows.
 local function correct_prompt(job, tokens)
   if not tokens or tokens == job.prompt_tokens then return end
