@@ -22,6 +22,7 @@ def main():
     parser.add_argument("--split", choices=("vllm", "sglang"), help="run prefill and decode on this stand-in")
     parser.add_argument("--round-trip", type=float, help="seconds between the workers and Redis, and back")
     parser.add_argument("--fault-every", type=float, help="mean seconds between faults, two at most at once")
+    parser.add_argument("--longest-freeze", type=float, help="most seconds between SIGSTOP and SIGCONT")
     parser.add_argument("--token-delay", type=float, help="seconds between an engine's tokens")
     parser.add_argument("--patience", type=float, help="seconds after which a stream counts as stuck")
     parser.set_defaults(**vars(Plan()))

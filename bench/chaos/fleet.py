@@ -13,8 +13,6 @@ import requests
 from tests.support import until
 
 SLOTS = 32
-# Freezes fall on both sides of the 3 s after which a node loses its jobs, and of these deadlines.
-FREEZE = (1.0, 6.0)
 SETTINGS = {"stall_timeout": 4, "first_token_timeout": 8, "drain_timeout": 0.3, "web_drain_timeout": 1}
 
 
@@ -36,6 +34,7 @@ class Fleet:
             for sim, role in zip(self.sims, roles, strict=True)
         ]
         self.webs = [cluster.web(wait=False) for _ in range(2)]
+        self.ports = [int(web.url.rpartition(":")[2]) for web in self.webs]
         groups = (("worker", workers), ("web", self.webs), ("clock", [cluster.clock()]))
         self.targets = [self._process(kind, each) for kind, group in groups for each in group]
         self.targets += [self._engine(sim) for sim in self.sims]

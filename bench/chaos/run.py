@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from bench.chaos.client import Failed, Stream
-from bench.chaos.fleet import FREEZE, SETTINGS, Fleet
+from bench.chaos.fleet import SETTINGS, Fleet
 from tasks import jobs, stats
 from tasks.settings import RedisSettings
 from tests.cluster import Cluster
@@ -29,6 +29,8 @@ class Plan:
     split: str | None = None
     round_trip: float = 0.0
     fault_every: float = 2.0
+    # Freezes fall on both sides of the 3 s after which a node loses its jobs, and of the stall deadline.
+    longest_freeze: float = 6.0
     token_delay: float = 0.05
     patience: float = 120.0
 
@@ -67,12 +69,10 @@ def run(plan, folder):
 
 
 def _read_streams(plan, fleet, outcome):
-    ports = [int(web.url.rpartition(":")[2]) for web in fleet.webs]
-
     def read(number):
         if len(outcome.problems) >= _MOST_PROBLEMS:
             return "not sent", Counter()
-        stream = Stream(number, random.Random(f"{plan.seed}:{number}"), ports, plan.patience)
+        stream = Stream(number, random.Random(f"{plan.seed}:{number}"), fleet.ports, plan.patience)
         try:
             stream.run()
         except Failed as failure:
@@ -99,7 +99,8 @@ def _do_faults(plan, fleet, outcome, done):
                 under_way.pop(0)[1].result()
             if not done.is_set():
                 outcome.faults[f"{target.kind} {name}"] += 1
-                under_way.append((target, hands.submit(target.faults[name], rng.uniform(*FREEZE))))
+                seconds = rng.uniform(0.15, 1) * plan.longest_freeze
+                under_way.append((target, hands.submit(target.faults[name], seconds)))
         for _, fault in under_way:
             fault.result()
 

@@ -1,0 +1,87 @@
+"""What the reliability tests share."""
+
+from contextlib import contextmanager
+
+from tasks import fleet
+from tests.cluster import text_of
+from tests.sim import answer
+from tests.support import until
+
+PROMPT = "Tell me more"
+LENGTH = 12
+# For a worker that is not meant to be lost, however loaded the machine.
+STEADY = {"node_silence": 60, "claim_timeout": 60, "breaker_failures": 1000}
+# For one that is.
+FRAIL = {"heartbeat": 0.2, "node_silence": 2}
+
+
+class Reading:
+    """A chat stream through the SDK, read a piece at a time. `script` is the simulated engine's."""
+
+    def __init__(self, web, script=None, *, model="sim", prompt=PROMPT, headers=None, **fields):
+        self.prompt, self.chunks = prompt, []
+        self._client = web.openai()
+        self._stream = self._client.chat.completions.create(
+            model=model,
+            messages=[{"role": "user", "content": prompt}],
+            stream=True,
+            stream_options={"include_usage": True},
+            extra_body={"max_tokens": LENGTH, "sim": script or {}} | fields,
+            extra_headers=headers,
+        )
+        self.id = self._stream.response.headers["x-request-id"]
+
+    @property
+    def text(self):
+        return text_of(self.chunks)
+
+    def read(self, tokens):
+        while len(self.text.split()) < tokens:
+            self.chunks.append(next(self._stream))
+        return self
+
+    def finish(self):
+        with self._client:
+            for chunk in self._stream:
+                self.chunks.append(chunk)
+        return self
+
+    def assert_ordinary(self, length=LENGTH):
+        """Read to the end, and find no trace of what happened on the way."""
+        *chunks, last = self.finish().chunks
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        assert self.text == answer(self.prompt, length)
+        assert {(chunk.id, chunk.created) for chunk in self.chunks} == {(f"chatcmpl-{self.id}", last.created)}
+        assert [at for at, choice in enumerate(choices) if choice.delta.role] == [0]
+        assert [choice.finish_reason for choice in choices if choice.finish_reason] == ["length"]
+        words = len(self.prompt.split())
+        usage = last.usage.prompt_tokens, last.usage.completion_tokens, last.usage.total_tokens
+        assert (last.choices, usage) == ([], (words, length, words + length))
+
+
+def outcomes(cluster, job_id):
+    """Without attempts that found the engine still down, of which there may be any number."""
+    return [each.outcome for each in cluster.job(job_id).attempts if each.outcome != "unreachable"]
+
+
+def content(job):
+    return job["result"]["choices"][0]["message"]["content"]
+
+
+def log_length(cluster, job_id):
+    return cluster.store.redis.llen(cluster.store.key("log", job_id))
+
+
+def wait_held(sim, count=1):
+    until(lambda: sim.stats()["held"] == count)
+
+
+@contextmanager
+def paused(cluster, name):
+    """Keep jobs off a node, so that they start on another."""
+    nodes = [cluster.node(name)]
+    fleet.pause_nodes(cluster.store, nodes, True)
+    try:
+        yield
+    finally:
+        fleet.pause_nodes(cluster.store, nodes, False)
