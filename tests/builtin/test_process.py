@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tasks.engine import CHAT, Died, Rejected, Resume, Unreachable
+from tasks.engine import CHAT, Busy, Died, Rejected, Resume, Unreachable
 from tasks.errors import SetupError
 from tests.builtin.support import call, decode_leg, hear, launched, started, wait_healthy
 from tests.support import until
@@ -36,7 +36,7 @@ with started(sys.argv[1], "prefill") as engine:
 
 @pytest.fixture(scope="module")
 def engine(tiny_model):
-    with started(tiny_model, "decode") as engine:
+    with started(tiny_model, "decode", start_wait=0, batch_tokens=64) as engine:
         pid = engine.child.pid
         yield engine
     assert not psutil.pid_exists(pid)
@@ -46,7 +46,7 @@ def engine(tiny_model):
 def test_it_describes_itself(engine, tiny_model):
     found = engine.discover()
     assert (found.kind, found.models, found.protocols) == ("builtin", [str(tiny_model)], ["ipc"])
-    assert (found.kv.blocks, found.kv.block_size) == (16 * 4096 // 16, 16)
+    assert (found.kv.blocks, found.kv.block_size) == (16 * 2048 // 16, 16)
     assert found.weights.endswith(":float32")
 
 
@@ -92,6 +92,15 @@ def test_hanging_up_cancels_the_work(engine, stream):
         until(lambda: engine.load(None).running == 1)
     until(lambda: engine.load(None).running == 0)
     assert engine.statistics()["steps"] - before < ENDLESS["max_tokens"]
+
+
+def test_a_job_that_cannot_start_in_time_goes_back_to_the_queue(engine):
+    with closing(engine.run(call(prompt=[[token] * 4000 for token in range(1, 9)], max_tokens=1))) as hog:
+        next(hog)
+        with pytest.raises(Busy, match="Earlier jobs"):
+            next(engine.run(call(say="hi")))
+        assert next(hog).data["choices"][0]["index"] == 1
+    until(lambda: engine.load(None).running == engine.load(None).waiting == 0)
 
 
 def test_flush_empties_the_prefix_cache(engine):

@@ -52,7 +52,7 @@ class GenerationService:
         self._runner = Runner(network, settings, slots)
         self._prompter = Prompter(tokenizer, self._vocabulary.size, self._runner.context)
         self._batch_tokens = settings.batch_tokens or (256 if self._runner.device.type == "cpu" else 2048)
-        self._scheduler = Scheduler(self._runner, self._batch_tokens, settings.prefix_cache)
+        self._scheduler = Scheduler(self._runner, self._batch_tokens, settings)
         self._outbox = Outbox(settings, self._runner.cache.nbytes) if role == "prefill" else None
 
     def describe(self) -> Json:

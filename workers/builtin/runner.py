@@ -10,6 +10,9 @@ from workers.builtin.attention import Span, Step
 from workers.builtin.sequence import Sequence
 from workers.builtin.settings import BuiltinSettings
 
+# The default budget, where memory allows it. Taking all there is would starve engines that share a GPU.
+_TOKENS_A_SLOT = 2048
+
 
 class Runner:
     def __init__(self, network: Any, settings: BuiltinSettings, slots: int) -> None:
@@ -27,7 +30,8 @@ class Runner:
         context = min(context, settings.max_context or context)
         self.blocks = (settings.kv_memory or devices.kv_memory(self.device)) // block_bytes
         if not settings.kv_memory:
-            self.blocks = min(self.blocks, slots * -(-context // self.block_size))
+            wanted = max(context, slots * min(context, _TOKENS_A_SLOT))
+            self.blocks = min(self.blocks, -(-wanted // self.block_size))
         if not self.blocks:
             raise SetupError(f"--kv-memory must be at least {block_bytes} bytes, one block of this model.")
         # One sequence alone always fits, so the oldest can always finish.

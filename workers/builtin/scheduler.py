@@ -1,6 +1,7 @@
 """Continuous batching: choose, compute, record. One thread runs it, and others send it orders."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
@@ -12,16 +13,18 @@ from tasks.errors import Refusal
 from workers.builtin.blocks import BlockPool
 from workers.builtin.runner import Runner
 from workers.builtin.sequence import Piece, Prefilled, Sequence
+from workers.builtin.settings import BuiltinSettings
 
 _MOST_RUNNING = 256
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, batch_tokens: int, prefix_cache: bool) -> None:
+    def __init__(self, runner: Runner, batch_tokens: int, settings: BuiltinSettings) -> None:
         self._runner = runner
         self._batch_tokens = batch_tokens
+        self._start_wait = settings.start_wait
         self._orders: SimpleQueue[Callable[[], None]] = SimpleQueue()
-        self.pool = BlockPool(runner.blocks, runner.block_size, prefix_cache)
+        self.pool = BlockPool(runner.blocks, runner.block_size, settings.prefix_cache)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self.prompt_tokens_computed = 0
@@ -47,7 +50,9 @@ class Scheduler:
         with torch.inference_mode():
             self._drop_cancelled()
             self._make_room()
-            if not (batch := self._choose()):
+            batch = self._choose()
+            self._hand_back_overdue()
+            if not batch:
                 return
             self.steps += 1
             logits = iter(self._runner.forward(batch))
@@ -61,6 +66,18 @@ class Scheduler:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.cancelled)
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self._retire(sequence)
+
+    def _hand_back_overdue(self) -> None:
+        """A long wait here would look like a stall, and another node may have room by now.
+
+        Unstarted requests all go together, to keep their order. A request starts with its first choice.
+        """
+        unstarted = [sequence for sequence in self.waiting if sequence.index == 0 and sequence.cached is None]
+        if unstarted and time.monotonic() - unstarted[0].created > self._start_wait:
+            requests = {sequence.events for sequence in unstarted}
+            self.waiting = deque(sequence for sequence in self.waiting if sequence.events not in requests)
+            for events in requests:
+                events.put(Refusal(503, "engine_busy", "Earlier jobs take all its time or memory."))
 
     def _make_room(self) -> None:
         """When answers outgrow the cache, the newest gives way, and is computed again once there is room."""

@@ -1,5 +1,6 @@
 """One choice of one request, as the scheduler sees it."""
 
+import time
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
@@ -48,11 +49,12 @@ class Sequence:
     prefilled: Prefilled | None = None
     cancelled: bool = False
     finish: str | None = None
+    created: float = field(default_factory=time.monotonic)
 
     blocks: list[int] = field(default_factory=list)
     block_names: list[bytes] = field(default_factory=list)
     computed: int = 0  # tokens whose keys and values are in `blocks`
-    cached: int | None = None  # prompt tokens that the prefix cache had at first
+    cached: int | None = None  # prompt tokens that the prefix cache had at first; None until it starts
 
     @property
     def generated(self) -> int:

@@ -28,6 +28,9 @@ class BuiltinSettings:
     batch_tokens: int | None = setting(
         None, "Built-in engine: most prompt tokens in a step; 256 on a CPU and 2048 on a GPU.", least=1
     )
+    start_wait: float = setting(
+        30.0, "Built-in engine: seconds after which jobs that it has not started return to the queue."
+    )
     prefix_cache: bool = setting(True, "Built-in engine: keep the KV cache of prompts for later ones.")
     kv_port: int | None = setting(
         None, "Port on which a built-in prefill engine hands KV caches to other hosts; 0 is any.", most=65535
