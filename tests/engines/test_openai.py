@@ -219,6 +219,19 @@ def test_a_request_that_kills_the_engine_is_told_from_one_that_never_arrived(con
             list(engine.run(call()))
 
 
+def test_a_stream_without_chunked_encoding_is_passed_on_at_once():
+    head = b"HTTP/1.0 200 OK\r\ncontent-type: text/event-stream\r\n\r\n"
+    with scripted(lambda *_: head + b'data: {"a": 1}\n\n') as url:  # which keeps the connection open
+        stream = OpenAIEngine(EngineSpec(url)).run(call())
+        assert next(stream).data == {"a": 1}
+        stream.close()
+
+
+def test_a_stream_under_another_content_type_is_still_read():
+    with scripted(lambda *_: http('data: {"a": 1}\n\ndata: [DONE]\n\n', kind="text/plain")) as url:
+        assert [(output.data, output.whole) for output in run_once(url)] == [({"a": 1}, False)]
+
+
 def test_plain_json_for_a_stream_is_a_whole_answer(sims):
     [output] = run_once(sims().url, call(sim={"whole": True}))
     assert output.whole
