@@ -98,10 +98,10 @@ def model(name: str) -> Response:
 
 def _cards() -> dict[str, Json]:
     store = gateway().store
-    created = {each.id: each.created for each in list_models(store)}
-    created |= {name: created.get(alias.model, 0) for name, alias in list_aliases(store).items()}
+    cards = {each.id: (each.created, sum(each.slots.values())) for each in list_models(store)}
+    cards |= {name: (cards.get(alias.model, (0,))[0], 0) for name, alias in list_aliases(store).items()}
     return {
-        name: {"id": name, "object": "model", "created": at // 1000, "owned_by": "inferq"}
-        for name, at in sorted(created.items())
+        name: {"id": name, "object": "model", "created": at // 1000, "owned_by": "inferq", "slots": slots}
+        for name, (at, slots) in sorted(cards.items())
         if caller().may_use(name)
     }
