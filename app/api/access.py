@@ -29,6 +29,11 @@ def access(level: Level) -> Callable[[View], View]:
     return mark
 
 
+def level_of(view: object, path: str) -> Level:
+    default: Level = "key" if path.startswith("/v1/") else "admin"
+    return getattr(view, "access", default)
+
+
 def caller() -> Caller:
     found: Caller = g.caller
     return found
@@ -38,8 +43,7 @@ def guard() -> None:
     admin_key = gateway().settings.admin_key
     if not admin_key:
         _refuse_foreign_names()
-    view = current_app.view_functions.get(request.endpoint or "")
-    level = getattr(view, "access", "key" if request.path.startswith("/v1/") else "admin")
+    level = level_of(current_app.view_functions.get(request.endpoint or ""), request.path)
     if level == "public":
         return
     if level == "admin" and not admin_key:

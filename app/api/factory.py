@@ -4,7 +4,20 @@ from typing import Any
 
 from flask import Flask
 
-from app.api import batches, files, health, inference, insight, jobs, metrics, keys, scaling, webhooks, workers
+from app.api import (
+    batches,
+    files,
+    health,
+    inference,
+    insight,
+    jobs,
+    keys,
+    metrics,
+    openapi,
+    scaling,
+    webhooks,
+    workers,
+)
 from app.api.access import guard
 from app.api.errors import handle_errors
 from app.api.gateway import Gateway
@@ -29,7 +42,21 @@ def create_app(*settings: Any) -> Flask:
     )
     app.before_request(guard)
     handle_errors(app)
-    for module in (health, inference, jobs, files, batches, keys, webhooks, workers, scaling, insight, metrics, site):
+    for module in (
+        health,
+        inference,
+        jobs,
+        files,
+        batches,
+        keys,
+        webhooks,
+        workers,
+        scaling,
+        insight,
+        metrics,
+        openapi,
+        site,
+    ):
         app.register_blueprint(module.blueprint)
     hub.start()
     return app

@@ -1,10 +1,11 @@
 """What every page's view uses: rendering, notices, and the way back after an action."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlencode
 
+import msgspec
 from flask import Response, g, render_template, request
 from werkzeug.exceptions import HTTPException
 
@@ -12,8 +13,12 @@ from app.api import sessions
 from app.api.access import signed_in
 from app.api.errors import as_refusal
 from app.api.gateway import gateway
+from app.api.inputs import read_form
+from app.insight.status import Status, read_status
 from app.intake.bodies import invalid
 from tasks.errors import Refusal
+
+T = TypeVar("T")
 
 _NOTICE = "inferq_notice"
 # Marks the requests by which an open page refreshes itself.
@@ -41,6 +46,11 @@ def render(template: str, status: int = 200, /, **context: Any) -> Response:
     if notice:
         response.delete_cookie(_NOTICE)
     return response
+
+
+def render_admin(template: str, status: Status | None = None, /, **context: Any) -> Response:
+    """A page of the dashboard, each of which is headed by the cluster's counts."""
+    return render(template, status=status or read_status(gateway().store), **context)
 
 
 def see(path: str, notice: str | None = None, *, good: bool = True) -> Response:
@@ -83,6 +93,11 @@ def here(**changes: object) -> str:
 def form_text(name: str) -> str:
     """Browsers send every line break as CRLF."""
     return request.form.get(name, "").replace("\r\n", "\n")
+
+
+def form_struct(kind: type[T], fields: Mapping[str, object]) -> T:
+    """Checked just as the JSON route's body is."""
+    return read_form(kind, msgspec.json.encode(fields))
 
 
 def form_int(name: str, label: str) -> int | None:

@@ -11,13 +11,15 @@ from flask.blueprints import BlueprintSetupState
 
 from app.api.access import PAGES, access
 from app.api.errors import as_refusal, error_response
-from app.dashboard import chat, signin
+from app.batches.settings import MOST_FILE_BYTES
+from app.dashboard import batches, chat, jobs, keys, nodes, overview, scaling, signin
 from app.dashboard.page import here, render, see
 from app.insight import formats
+from app.insight.timing import timing
 from tasks.errors import Refusal
 
 blueprint = Blueprint(PAGES, __name__, template_folder="templates")
-for module in (signin, chat):
+for module in (signin, chat, batches, overview, nodes, jobs, keys, scaling):
     blueprint.register_blueprint(module.blueprint)
 
 _ASSETS = Path(__file__).with_name("assets")
@@ -39,14 +41,14 @@ def _prepare_templates(state: BlueprintSetupState) -> None:
     templates.trim_blocks = templates.lstrip_blocks = True
     for name in ("duration", "count", "figure", "percent", "size", "plural", "moment"):
         templates.filters[name] = getattr(formats, name)
-    templates.globals.update(asset=_asset_url, here=here)
+    templates.globals.update(asset=_asset_url, here=here, timing_of=timing)
 
 
 @blueprint.url_value_preprocessor
 def _limit_forms(endpoint: str | None, values: dict[str, Any] | None) -> None:
     """This hook runs before the access check, which may read the form."""
     request.max_form_memory_size = _MOST_FORM_BYTES
-    request.max_content_length = _MOST_FORM_BYTES
+    request.max_content_length = _MOST_FORM_BYTES + (MOST_FILE_BYTES if endpoint == batches.UPLOAD else 0)
 
 
 @blueprint.before_request

@@ -5,6 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from app.insight.formats import duration
 from tasks.records import Attempt, Job
 
 OUTCOMES = {
@@ -84,7 +85,8 @@ def _notes(job: Job, attempt: Attempt, earlier: Attempt | None) -> Iterator[str]
     yield f"Routed here: {attempt.reason}."
     if attempt.prefill and attempt.handed_off:
         after = attempt.handed_off - attempt.started
-        yield f"{attempt.prefill_name} handed off to {attempt.node_name} after {after:,} ms ({attempt.protocol})."
+        handed = f"{attempt.prefill_name} handed off to {attempt.node_name}"
+        yield f"{handed} after {duration(after / 1000)} ({attempt.protocol})."
     elif attempt.prefill:
         yield f"{attempt.prefill_name} prefills for {attempt.node_name} ({attempt.protocol})."
     if cause := OUTCOMES.get(attempt.outcome or ""):

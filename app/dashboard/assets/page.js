@@ -10,7 +10,7 @@ function localTime(date, seconds = true) {
 
 function localise(root) {
   for (const time of root.querySelectorAll("time[datetime]")) {
-    time.textContent = localTime(new Date(time.dateTime), !("minutes" in time.dataset));
+    time.textContent = localTime(new Date(time.dateTime));
     time.title = time.dateTime;
   }
 }
@@ -52,7 +52,13 @@ document.addEventListener("submit", (event) => {
   if (question && !confirm(question)) event.preventDefault();
 });
 
+// Only for the pointer: with the keyboard, each step through a list is a change.
+let pointing = false;
+document.addEventListener("pointerdown", () => (pointing = true));
+document.addEventListener("keydown", () => (pointing = false));
+
 document.addEventListener("change", ({ target }) => {
+  if (target.matches("[data-submit-on-change] select") && pointing) target.form.requestSubmit();
   if (target.matches("[data-select-all]")) {
     for (const box of target.closest("table").querySelectorAll("tbody [type=checkbox]")) box.checked = target.checked;
   }

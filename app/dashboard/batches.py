@@ -1,0 +1,85 @@
+"""Uploading a batch file, following it, and downloading its results."""
+
+from flask import Blueprint, Response, request
+
+from app.api.access import access, caller
+from app.api.gateway import gateway
+from app.batches import book
+from app.batches.imports import batch_from_upload
+from app.batches.readers.recipe import Recipe
+from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS, FileSettings
+from app.batches.views import batch_view
+from app.dashboard.page import action, form_int, form_text, render, render_admin, see
+from app.intake.bodies import invalid
+from app.intake.callers import ADMIN
+from tasks.errors import Refusal
+from tasks.lease import CLOCK_LEASE, lease_holder
+from tasks.models import model_names
+
+blueprint = Blueprint("batches", __name__)
+
+UPLOAD = "pages.batches.upload"
+PAGE = 25
+
+
+@blueprint.get("/batches")
+@access("key")
+def index() -> Response:
+    return _page(200, None)
+
+
+@blueprint.post("/batches")
+@access("key")
+def upload() -> Response:
+    state, file = gateway(), request.files.get("file")
+    try:
+        if not file or not file.filename:
+            raise invalid("file", "Choose a file first.")
+        recipe = Recipe(
+            model=request.form.get("model") or None,
+            column=request.form.get("column") or None,
+            template=form_text("template") or None,
+            system=form_text("system") or None,
+            max_tokens=form_int("max_tokens", "Most tokens"),
+        )
+        settings = state.settings_of(FileSettings)
+        batch = batch_from_upload(state.intake, settings, caller(), file.filename, file.stream, recipe)
+    except Refusal as error:
+        return _page(error.status, error.message)
+    return see(f"/batches/{batch.id}")
+
+
+@blueprint.get("/batches/<batch_id>")
+@access("key")
+def show(batch_id: str) -> Response:
+    store = gateway().store
+    batch = book.get_batch(store, caller(), batch_id)
+    return render("batch.html", batch=batch, view=batch_view(batch), clock=lease_holder(store, CLOCK_LEASE))
+
+
+@blueprint.post("/batches/<batch_id>/cancel")
+@access("key")
+@action("/batches")
+def cancel(batch_id: str) -> str:
+    book.cancel_batch(gateway().store, caller(), batch_id)
+    return "The batch is being cancelled. The results so far are kept."
+
+
+@blueprint.get("/admin/batches")
+def everybodys() -> Response:
+    listed = book.list_batches(gateway().store, ADMIN, PAGE, request.args.get("after"))
+    return render_admin("admin_batches.html", listed=listed, view_of=batch_view)
+
+
+def _page(status: int, problem: str | None) -> Response:
+    store = gateway().store
+    return render(
+        "batches.html",
+        status,
+        problem=problem,
+        listed=book.list_batches(store, caller(), PAGE, request.args.get("after")),
+        view_of=batch_view,
+        models=[name for name in model_names(store) if caller().may_use(name)],
+        most_requests=MOST_REQUESTS,
+        most_bytes=MOST_FILE_BYTES,
+    )

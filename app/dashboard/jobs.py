@@ -1,0 +1,100 @@
+"""/admin/jobs: finding jobs, one job's timeline, and cancelling and retrying."""
+
+from urllib.parse import quote
+
+import msgspec
+from flask import Blueprint, Response, request
+
+from app.api.access import caller
+from app.api.gateway import gateway
+from app.api.insight import chosen_jobs
+from app.api.jobs import visible_job
+from app.dashboard.conversation import read_answer, read_conversation
+from app.dashboard.page import action, render_admin, see
+from app.insight.formats import plural
+from app.insight.search import MOST_SCANNED, find_jobs
+from app.insight.slowness import key_names
+from app.insight.timeline import timeline
+from app.intake.bodies import invalid
+from app.webhooks.book import webhook_view
+from tasks import jobs
+from tasks.errors import Refusal
+from tasks.records import Job
+
+blueprint = Blueprint("jobs", __name__, url_prefix="/admin/jobs")
+
+PAGE = 50
+_MOST_SHOWN = 200_000  # characters of a request's JSON
+
+
+@blueprint.get("")
+def index() -> Response:
+    if job_id := request.args.get("id", "").strip():
+        return see(f"/admin/jobs/{quote(job_id[:200], safe='')}")
+    store, query = gateway().store, chosen_jobs()
+    found, after = find_jobs(store, query, PAGE)
+    return render_admin(
+        "jobs.html", query=query, jobs=found, after=after, names=key_names(store), most_scanned=MOST_SCANNED
+    )
+
+
+@blueprint.get("/<job_id>")
+def show(job_id: str) -> Response:
+    store, job = gateway().store, visible_job(job_id)
+    steps = timeline(job, store.now())
+    # The prompt is not even in the page until it is asked for.
+    talk = read_conversation(store, job) if request.args.get("text") else None
+    return render_admin(
+        "job.html",
+        job=job,
+        steps=steps,
+        length=max([0.001, *(span.end for step in steps for span in step.spans)]),
+        waiting=jobs.waiting_place(store, job) if job.status == "queued" else None,
+        names=key_names(store),
+        has_text=bool(store.redis.exists(store.key("body", job.id))),
+        talk=talk,
+        answer=talk and read_answer(store, job),
+        body=talk and msgspec.json.format(msgspec.json.encode(talk.body)).decode()[:_MOST_SHOWN],
+        webhook=job.webhook_url and webhook_view(store, job.id),
+    )
+
+
+@blueprint.post("/<job_id>/retry")
+def retry(job_id: str) -> Response:
+    try:
+        return see(f"/admin/jobs/{_retry(visible_job(job_id)).id}", "This is the new job.")
+    except Refusal as error:
+        return see(f"/admin/jobs/{quote(job_id, safe='')}", error.message, good=False)
+
+
+@blueprint.post("")
+@action("/admin/jobs")
+def steer() -> str:
+    verb, ids = request.form.get("do"), request.form.getlist("id")[:PAGE]
+    if verb not in ("cancel", "retry"):
+        raise invalid("do", "A job can be cancelled or retried.")
+    if not ids:
+        raise invalid("id", "Select some jobs first.")
+    problems = []
+    for job_id in ids:
+        try:
+            (_cancel if verb == "cancel" else _retry)(visible_job(job_id))
+        except Refusal as error:
+            problems.append(error.message)
+    done = f"{'Cancelled' if verb == 'cancel' else 'Retried'} {plural(len(ids) - len(problems), 'job')}"
+    if problems:
+        raise Refusal(409, "not_all_done", f"{done} of {len(ids)}. {problems[0]}")
+    return f"{done}."
+
+
+def _cancel(job: Job) -> Job:
+    if job.ended:
+        raise Refusal(409, "job_ended", "A job that has ended cannot be cancelled.")
+    return jobs.cancel(gateway().store, job.id, "An operator cancelled the job.") or job
+
+
+def _retry(job: Job) -> Job:
+    intake = gateway().intake
+    again = intake.retry(job, caller())
+    intake.durability.wait()
+    return again

@@ -1,0 +1,78 @@
+"""/admin/keys: API keys and what each has used."""
+
+from collections import Counter, defaultdict
+
+from flask import Blueprint, Response, request
+
+from app.api.gateway import gateway
+from app.api.inputs import query_int
+from app.dashboard.page import action, form_int, form_struct, render_admin
+from app.keys import book
+from app.keys.usage import USUAL_DAYS, usage_rows
+from tasks.errors import Refusal
+from tasks.models import model_names
+from tasks.records import DEFAULT_OWNER, PRIORITIES
+
+blueprint = Blueprint("keys", __name__, url_prefix="/admin/keys")
+
+PAGE = 100
+_LIMITS = {
+    "requests_per_minute": "Requests a minute",
+    "tokens_per_minute": "Tokens a minute",
+    "concurrency": "Jobs at once",
+}
+
+
+@blueprint.get("")
+def index() -> Response:
+    return _page()
+
+
+@blueprint.post("")
+def create() -> Response:
+    """Answers with the page itself, so that the secret is in no URL or cookie."""
+    try:
+        fields = {
+            "name": request.form.get("name", ""),
+            "models": request.form.getlist("models"),
+            "highest_class": request.form.get("highest_class", PRIORITIES[0]),
+            **{name: form_int(name, label) for name, label in _LIMITS.items()},
+        }
+        key, secret = book.create_key(gateway().store, form_struct(book.KeyRequest, fields))
+    except Refusal as error:
+        return _page(error.status, problem=error.message)
+    return _page(201, made=key, secret=secret)
+
+
+@blueprint.post("/<key_id>/revoke")
+@action("/admin/keys")
+def revoke(key_id: str) -> str:
+    return f"Revoked {book.revoke_key(gateway().store, key_id).name}."
+
+
+def _page(code: int = 200, **context: object) -> Response:
+    store = gateway().store
+    used: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for row in usage_rows(store):
+        used[row.key].update(
+            requests=row.requests, prompt=row.prompt_tokens, completion=row.completion_tokens
+        )
+    keys = sorted(book.list_keys(store), key=lambda key: (bool(key.revoked), -key.created))
+    pages = max(1, -(-len(keys) // PAGE))
+    page = min(pages, query_int("page", 1, 10**6, least=1))
+    response = render_admin(
+        "keys.html",
+        keys=keys[(page - 1) * PAGE : page * PAGE],
+        page=page,
+        pages=pages,
+        used=used,
+        keyless=used.get(DEFAULT_OWNER),
+        days=USUAL_DAYS,
+        model_names=model_names(store),
+        limits=_LIMITS,
+        classes=PRIORITIES,
+        closes=not keys and not gateway().settings.admin_key,
+        **context,
+    )
+    response.status_code = code
+    return response

@@ -1,0 +1,122 @@
+"""/admin/nodes: the fleet, and what the worker API does to it."""
+
+from collections import Counter
+
+from flask import Blueprint, Response, request
+
+from app.api.gateway import gateway
+from app.api.inputs import query_int
+from app.dashboard.page import action, form_int, form_struct, render_admin
+from app.fleet import changes, members, questions
+from app.insight.formats import plural
+from app.insight.search import Query, find_jobs
+from app.insight.slowness import key_names
+from app.insight.status import read_status
+from app.intake.bodies import invalid
+from tasks.bridged import list_engines, plain_url
+from tasks.errors import Refusal
+from tasks.fleet import fleet_events
+from tasks.records import ROLES, Node
+
+blueprint = Blueprint("nodes", __name__, url_prefix="/admin/nodes")
+
+PAGE = 50
+_DONE = {"pause": "Paused", "resume": "Resumed", "drain": "Draining", "remove": "Removing"}
+_ADD_FIELDS = ("url", "worker_type", "runtime_type", "model_id", "api_key")
+
+
+@blueprint.get("")
+def index() -> Response:
+    store = gateway().store
+    status, page = read_status(store), query_int("page", 1, 10**6, least=1)
+    # Those that need a look come first.
+    found = sorted(
+        filter(_wanted, status.nodes), key=lambda node: (node.state, node.breaker) == ("ready", "closed")
+    )
+    adopted = {node.info.engine_id for node in status.nodes}
+    pending = [
+        members.pending_entry(each) for name, each in list_engines(store).items() if name not in adopted
+    ]
+    pages = max(1, -(-len(found) // PAGE))
+    page = min(page, pages)
+    return render_admin(
+        "nodes.html",
+        status,
+        nodes=found[(page - 1) * PAGE : page * PAGE],
+        matching=len(found),
+        page=page,
+        pages=pages,
+        pending=pending[:PAGE],
+        states=Counter(node.state for node in status.nodes),
+        roles=ROLES,
+    )
+
+
+@blueprint.get("/<node_id>")
+def show(node_id: str) -> Response:
+    store = gateway().store
+    status = read_status(store)
+    node = next((each for each in status.nodes if each.id == node_id), None)
+    if node is None:
+        raise Refusal(
+            404, "worker_not_found", "That node has left. A worker's nodes get new ids at each start."
+        )
+    return render_admin(
+        "node.html",
+        status,
+        node=node,
+        jobs=find_jobs(store, Query("running", node=node.spec.name), PAGE)[0],
+        names=key_names(store),
+        events=[each for each in fleet_events(store, 1000) if each.subject == node.spec.name][:20],
+    )
+
+
+@blueprint.post("/add")
+@action("/admin/nodes")
+def add() -> str:
+    fields = {name: request.form.get(name, "").strip() or None for name in _ADD_FIELDS}
+    entry = changes.add_worker(
+        gateway().store, form_struct(changes.NewWorker, fields | {"slots": form_int("slots", "Slots")})
+    )
+    return f"Added {plain_url(entry.url)}. It serves once a bridge has reached it."
+
+
+@blueprint.post("")
+@action("/admin/nodes")
+def steer() -> str:
+    """`do` is a verb for the selected nodes, or a verb and one node's id."""
+    state = gateway()
+    verb, _, own = request.form.get("do", "").partition(":")
+    ids = [own] if own else request.form.getlist("id")[: 2 * PAGE]
+    if verb not in (*_DONE, "flush"):
+        raise invalid("do", "That is not something that can be done to a node.")
+    if not ids:
+        raise invalid("id", "Select some nodes first.")
+    chosen = [members.find_member(state.store, each) for each in ids]
+    if verb == "flush":
+        return _flush(list({node.id: node for member in chosen for node in member.nodes}.values()))
+    for member in chosen:
+        if verb in ("drain", "remove"):
+            changes.remove_worker(state.store, member)
+        else:
+            changes.change_worker(state.store, member, changes.WorkerChange(paused=verb == "pause"))
+    named = chosen[0].nodes[0].spec.name if len(chosen) == 1 and chosen[0].nodes else None
+    return f"{_DONE[verb]} {named or plural(len(chosen), 'node')}."
+
+
+def _flush(nodes: list[Node]) -> str:
+    outcome = questions.flush_caches(gateway().hub, nodes)
+    if failed := outcome["failed"]:
+        raise Refusal(502, "not_flushed", f"{outcome['message']} {failed[0]['worker']}: {failed[0]['error']}")
+    return str(outcome["message"])
+
+
+def _wanted(node: Node) -> bool:
+    state, role, model, text = (request.args.get(name, "") for name in ("state", "role", "model", "q"))
+    labels = (f"{name}={value}" for name, value in node.info.labels.items())
+    return (
+        state in ("", node.state)
+        and role in ("", node.spec.role)
+        and model in ("", *node.spec.models)
+        and (not text or text.casefold() in " ".join((node.spec.name, node.info.url, *labels)).casefold())
+    )

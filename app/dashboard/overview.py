@@ -1,0 +1,51 @@
+"""/admin and /admin/slow."""
+
+from flask import Blueprint, Response, request
+
+from app.api.gateway import gateway
+from app.api.insight import chosen_span
+from app.dashboard.charts import draw
+from app.dashboard.page import render_admin
+from app.insight.rollups import SPANS, leading_models, read_series
+from app.insight.search import Query, find_jobs
+from app.insight.slowness import explain, key_names
+from app.insight.status import read_status
+from tasks.fleet import fleet_events
+
+blueprint = Blueprint("overview", __name__)
+
+_MOST_MODELS = 20
+_SPAN_TABS = [(name, name[:-1] + {"m": " min", "h": " h"}[name[-1]]) for name in SPANS]
+
+
+@blueprint.get("/admin", strict_slashes=False)
+def overview() -> Response:
+    store, span, model = gateway().store, chosen_span("5m"), request.args.get("model", "")
+    status, series = read_status(store), read_series(store, span, model)
+    reports = sorted(status.model_reports(), key=lambda each: (-each.waiting, -each.slots.total))
+    return render_admin(
+        "overview.html",
+        status,
+        spans=_SPAN_TABS,
+        span=span,
+        model=model,
+        charted=sorted(each.model.id for each in leading_models(status.models)),
+        series=series,
+        charts=draw(series),
+        reports=reports[:_MOST_MODELS],
+        events=fleet_events(store, 8),
+    )
+
+
+@blueprint.get("/admin/slow")
+def slow() -> Response:
+    store, span, model = gateway().store, chosen_span("1h"), request.args.get("model") or None
+    return render_admin(
+        "slow.html",
+        spans=_SPAN_TABS,
+        span=span,
+        model=model,
+        found=explain(store, span.seconds, model),
+        kept={show: find_jobs(store, Query(show, model), 5)[0] for show in ("slow", "failed")},
+        names=key_names(store),
+    )
