@@ -43,11 +43,9 @@ install_project() {
         python=$(find_python) || exit
         say "Making $venv with $python."
         "$python" -m venv --clear "$venv" || die "Could not make $venv."
-        last=''
+        last='' extras=''
     fi
-    if [ "$last" != "$inputs" ]; then
-        missing=yes extras=''
-    fi
+    [ "$last" = "$inputs" ] || missing=yes
     for extra in "$@"; do
         case ",$extras," in
             *",$extra,"*) ;;

@@ -59,7 +59,7 @@ def test_up_installs_only_when_something_changed(clone):
     for name in ("constraints.txt", "pyproject.toml"):
         with (clone.root / name).open("a") as file:
             file.write("# changed\n")
-        assert "pip .[local]" in clone.run("up")
+        assert clone.run("up") == ["pip .[local]", "inferq up --yes"]
     clone.root = clone.root.rename(clone.folder / "moved")
     assert clone.run("up")[0] == "venv"
 

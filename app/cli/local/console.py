@@ -32,7 +32,7 @@ class Console:
         """A line from a child. In JSON logs it gains a `process` field."""
         if not self.human and line.startswith('{"'):
             self._print(f'{{"process": {json.dumps(name)}, {line[1:]}')
-        else:
+        elif not (self._live and "] engine.not_ready " in line):  # the progress line says the same
             self._write(name, line, "info")
 
     @property

@@ -25,6 +25,8 @@ LONGEST_DELAY = 30.0
 STEADY_AFTER = 30.0  # a run this long resets the delay
 LONGEST_LINE = 1 << 16
 SENTENCE = "inferq: "  # how app/cli/main.py starts an error
+NO_REDIS = "Redis at "  # how Store.check starts its own
+ENGINE_EXIT = 10.0  # seconds that an engine may outlast its worker
 
 
 class Stage(IntEnum):
@@ -112,7 +114,8 @@ class Supervisor:
                 self.start(child)
 
     def _after_exit(self, child: Child, status: int) -> None:
-        if status == EXIT_SETUP:
+        # `up` has used this Redis, so a child that could not met an outage, and those pass.
+        if status == EXIT_SETUP and not (child.sentence or "").startswith(NO_REDIS):
             raise SetupError(child.sentence or f"{child.name} could not start: its log above says why.")
         if child.sentence:
             self._console.relay(child.name, child.sentence)
@@ -135,7 +138,7 @@ class Supervisor:
         child.process = None
         if child.reader:
             # The pipe closes when its engine, which has a group of its own, has noticed and gone too.
-            child.reader.join(timeout=2)
+            child.reader.join(ENGINE_EXIT)
         return status
 
     def _stop(self, children: list[Child]) -> None:

@@ -4,6 +4,8 @@ import json
 import shlex
 import time
 
+import redis
+
 from app.api.settings import GatewaySettings
 from app.cli.client import Client, ClientSettings
 from app.cli.local.console import Console
@@ -16,7 +18,7 @@ from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Json
 from tasks.errors import Refusal
 from tasks.fleet import list_nodes
 from tasks.records import Node
-from tasks.store import OUTAGES, Store
+from tasks.store import Store
 
 WHILE_STARTING = 0.2  # seconds between readings
 ONCE_READY = 1.0
@@ -60,7 +62,7 @@ class Watch:
                 if not self._announced:
                     self._announce()
                 answers = True
-            except OUTAGES:
+            except redis.RedisError:
                 answers = False
             due = time.monotonic() + (ONCE_READY if self._announced and answers else WHILE_STARTING)
 
