@@ -11,7 +11,7 @@ from dramatiq import Broker, Consumer, Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import CurrentMessage, Retries
 
-from tasks.store import Store
+from tasks.store import OUTAGES, Store
 
 # Dramatiq knows the queues of all a worker's nodes by this one name, so they cost one connection.
 NODE_QUEUE = "nodes"
@@ -93,9 +93,18 @@ class _BlockingConsumer(Consumer):
         self._connection.disconnect()
 
 
+class _ChoreBroker(RedisBroker):
+    def do_fetch(self, *args: Any) -> Any:
+        try:
+            return self._dispatch("fetch")(*args)  # type: ignore[no-untyped-call]
+        except OUTAGES as error:
+            # The only kind of outage that Dramatiq's consumer does not take for a crash.
+            raise redis.ConnectionError(str(error)) from None
+
+
 def chore_broker(store: Store, **options: Any) -> RedisBroker:
     """`chore` in lua/lib/notify.lua enqueues on this broker's CHORE_QUEUE too."""
-    return RedisBroker(  # type: ignore[no-untyped-call]
+    return _ChoreBroker(  # type: ignore[no-untyped-call]
         client=store.redis,
         namespace=store.key("dramatiq"),
         middleware=[Retries(), CurrentMessage()],

@@ -30,7 +30,7 @@ WAIT_REASONS = {
     "protocol": "The free prefill and decode nodes cannot hand a cache to each other.",
     "endpoint": "The free nodes do not serve this endpoint.",
     "weights": "It must go on with the weights that began its answer.",
-    "isolation": "It is kept apart from other jobs that were in a crash, as one of them is on its last attempt.",
+    "isolation": "Jobs that were in a crash are kept apart while one of them is on its last attempt.",
     "memory": "The free nodes lack the KV memory for it.",
     "affinity": "It is held briefly for a node that has its prompt cached.",
     "batch_share": "Batches have their share of the slots while people chat.",

@@ -108,7 +108,8 @@ class Follower:
             self._watcher.stop()
             self._watcher.close()
         if self._hub.close(self._mailbox) and not self.done and self._give_up_at < math.inf:
-            hung_up = self._owns_job and (self._gone or self._has_hung_up())
+            # A client that has been sent away hangs up too, and will be back.
+            hung_up = self._owns_job and not self._hub.stopping and (self._gone or self._has_hung_up())
             self._hub.owe(script_call("unwatch", job=self.job.id, gateway=self._hub.id, hung_up=hung_up))
 
     def _client_stirred(self) -> None:

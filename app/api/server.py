@@ -1,5 +1,6 @@
 """Runs the gateway on gunicorn's gevent worker."""
 
+import importlib
 import resource
 import socket
 from collections.abc import Callable, Iterator
@@ -118,4 +119,6 @@ def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
         "loglevel": "warning",
         "proc_name": "inferq web",
     }
+    # Before the port opens, so that no client waits in its backlog for the imports of a web process.
+    importlib.import_module("app.api.factory")
     _Server(options, make_app).run()

@@ -25,6 +25,7 @@ def main():
     parser.add_argument("--longest-freeze", type=float, help="most seconds between SIGSTOP and SIGCONT")
     parser.add_argument("--token-delay", type=float, help="seconds between an engine's tokens")
     parser.add_argument("--patience", type=float, help="seconds after which a stream counts as stuck")
+    parser.add_argument("--time-limit", type=float, help="seconds after which no more streams are begun")
     parser.set_defaults(**vars(Plan()))
     plan = Plan(**vars(parser.parse_args()))
 

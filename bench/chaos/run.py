@@ -33,6 +33,7 @@ class Plan:
     longest_freeze: float = 6.0
     token_delay: float = 0.05
     patience: float = 120.0
+    time_limit: float = 3600.0
 
 
 @dataclass
@@ -51,7 +52,13 @@ def run(plan, folder):
         server = stack.enter_context(RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always"))
         far = plan.round_trip and stack.enter_context(Proxy(server.port, plan.round_trip))
         settings = RedisSettings(redis_url=server.url)
-        cluster = stack.enter_context(Cluster(settings, folder, history=10 * plan.streams, **SETTINGS))
+        # Jobs are kept for as long as a client may come back for them, and for the inspection.
+        kept = {
+            "request_retention": plan.patience,
+            "gateway_grace": plan.patience,
+            "history": 10 * plan.streams,
+        }
+        cluster = stack.enter_context(Cluster(settings, folder, **kept, **SETTINGS))
         fleet = Fleet(cluster, server, far.redis_url if far else server.url, plan.split, plan.token_delay)
         began, done = time.monotonic(), threading.Event()
         with ThreadPoolExecutor(1) as saboteur:
@@ -69,8 +76,10 @@ def run(plan, folder):
 
 
 def _read_streams(plan, fleet, outcome):
+    last_start = time.monotonic() + plan.time_limit
+
     def read(number):
-        if len(outcome.problems) >= _MOST_PROBLEMS:
+        if len(outcome.problems) >= _MOST_PROBLEMS or time.monotonic() > last_start:
             return "not sent", Counter()
         stream = Stream(number, random.Random(f"{plan.seed}:{number}"), fleet.ports, plan.patience)
         try:
@@ -113,8 +122,8 @@ def _inspect(plan, cluster, fleet, outcome):
             outcome.problems.append(f"{process.log_path.name} holds a traceback")
     (model,), counts = stats.model_stats(cluster.store), cluster.counts()
     books = {
-        "jobs made": (model.totals.arrivals, plan.streams),
-        "jobs completed": (model.totals.completed, plan.streams),
+        "jobs made": (model.totals.arrivals, outcome.verdicts["exact"]),
+        "jobs completed": (model.totals.completed, outcome.verdicts["exact"]),
         "jobs waiting": (counts["waiters"], 0),
         "slots freed": (counts["releases"], counts["acquires"]),
         "slots held": (sum(node.running for node in cluster.nodes()), 0),

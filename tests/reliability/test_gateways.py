@@ -43,7 +43,7 @@ def test_a_dead_gateways_jobs_are_picked_up_on_another(cluster, web, sim):
     by_key = Reading(doomed, {"hold": 4}, headers=key).read(4)
     doomed.kill()
     for reading in (by_events, by_key):
-        with pytest.raises(Exception, match="incomplete chunked read|Connection"):
+        with pytest.raises(Exception, match=r"incomplete chunked read|Connection"):
             reading.finish()
 
     after = {"Last-Event-ID": str(len(by_events.chunks))}
@@ -74,9 +74,10 @@ def test_a_stopping_gateway_ends_its_responses_with_errors_and_keeps_their_jobs(
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(stopping.chat, sim={"hold": 4})
         wait_held(sim, 2)
-        assert stopping.stop() == 0
-    with pytest.raises(openai.APIError, match=f"/v1/jobs/{reading.id}/events"):
-        reading.finish()
+        stopping.process.terminate()
+        with pytest.raises(openai.APIError, match=f"/v1/jobs/{reading.id}/events"):
+            reading.finish()
+    assert stopping.process.wait(60) == 0
     refusal = whole.result()
     assert (refusal.status_code, refusal.headers["Retry-After"]) == (503, "1")
     sim.release()
