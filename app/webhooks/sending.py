@@ -1,5 +1,6 @@
 """One POST to a receiver: only to an allowed address, with no redirect, and within a time limit."""
 
+import os
 import socket
 import threading
 from collections.abc import Sequence
@@ -85,11 +86,12 @@ def post(url: str, body: bytes, headers: dict[str, str], allowed: Sequence[Netwo
     dialer = _Dialer(allowed, timeout)
     adapter, timer = _adapter(dialer), threading.Timer(timeout, dialer.hang_up)
     late = Undelivered(f"No answer came within {timeout:g} s.")
+    trusted = os.environ.get("REQUESTS_CA_BUNDLE") or True
     timer.start()
     try:
         # Without a Session, which would use proxies and .netrc, and read the body of a redirect.
         request = requests.Request("POST", url, data=body, headers=headers).prepare()
-        with adapter.send(request, stream=True, timeout=timeout) as response:
+        with adapter.send(request, stream=True, timeout=timeout, verify=trusted) as response:
             if dialer.timed_out:
                 raise late
             return response.status_code

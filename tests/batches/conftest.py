@@ -1,0 +1,27 @@
+import pytest
+
+from tests.cluster import Cluster
+from tests.conftest import own_namespace
+
+
+@pytest.fixture(scope="package")
+def stack(redis_server, tmp_path_factory):
+    """A gateway, a clock with a window of 8 lines, and a worker with 2 slots."""
+    with Cluster(own_namespace(redis_server), tmp_path_factory.mktemp("batches")) as cluster:
+        web = cluster.web(wait=False, admin_key="admin", max_body=1 << 20)
+        cluster.clock(batch_window=8, max_body=1 << 20)
+        sim = cluster.sim(slots=2, dialect="vllm")
+        cluster.worker(sim, slots=2)
+        yield cluster, web.wait(), sim
+
+
+@pytest.fixture
+def web(stack):
+    return stack[1]
+
+
+@pytest.fixture
+def sim(stack):
+    stack[2].reset()
+    yield stack[2]
+    stack[2].release()
