@@ -201,17 +201,14 @@ def tripling(trace: Sequence[Request], hardware: Hardware, swell: str, seed: int
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("trace", type=Path)
-    parser.add_argument(
-        "--swell", choices=SWELLS, action="append", help="how the rate is multiplied; by default all"
-    )
+    parser.add_argument("--swell", choices=SWELLS, default="aligned", help="how the rate is multiplied")
     parser.add_argument("--hours", type=float, default=6)
     parser.add_argument("--seed", type=int, default=1)
     arguments = parser.parse_args()
     gc.disable()  # millions of small tuples and no cycles
     trace = read_trace(arguments.trace)
-    for swell in arguments.swell or SWELLS:
-        hardware = compare(trace, swell, arguments.hours * 3600, arguments.seed)
-        tripling(trace, hardware, swell, arguments.seed)
+    hardware = compare(trace, arguments.swell, arguments.hours * 3600, arguments.seed)
+    tripling(trace, hardware, arguments.swell, arguments.seed)
 
 
 if __name__ == "__main__":
