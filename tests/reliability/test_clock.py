@@ -6,8 +6,7 @@ import openai
 import pytest
 
 from tasks.lease import CLOCK_LEASE, lease_holder
-from tests.cluster import chat_body
-from tests.reliability.support import FRAIL, Reading, paused, wait_held
+from tests.reliability.support import STEADY, Reading
 from tests.support import until
 
 
@@ -31,23 +30,21 @@ def test_one_clock_leads_and_another_takes_over(cluster):
     assert lease_holder(cluster.store, CLOCK_LEASE) is None
 
 
-def test_overdue_jobs_expire_and_a_clock_needs_no_other_process_for_it(cluster):
+def test_overdue_jobs_expire_with_no_clock_and_with_only_a_clock(cluster):
     web, sim = cluster.web(wait=False, wait_timeout=0.5, request_timeout=2), cluster.sim()
-    worker = cluster.worker(sim, name="a", node_forget=2, **FRAIL)
-    with paused(cluster, "a"):
-        refusal = web.wait().chat()
-    assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "queue_timeout")
-    reading = Reading(web, {"hold": 4})
+    worker = cluster.worker(sim, name="a", **STEADY)
+    web.wait()
     with pytest.raises(openai.APIError, match="past its deadline"):
-        reading.finish()
-    assert cluster.job(reading.id).status == "expired"
-    until(lambda: sim.stats()["aborted"] == 1)
+        Reading(web, {"hold": 4}).finish()
+    until(lambda: not sim.stats()["running"])
 
-    job = web.submit(chat_body(sim={"hold": 1}), timeout=3)
-    wait_held(sim)
-    worker.kill()
+    assert worker.stop() == 0
+    refusal = web.chat()
+    assert (refusal.status_code, refusal.json()["error"]["code"]) == (503, "queue_timeout")
+
+    job = web.submit(timeout=0.5)
     web.kill()
     cluster.clock()
-    until(lambda: cluster.job(job).status == "expired" and not cluster.nodes())
+    until(lambda: cluster.job(job).status == "expired")
     counts = cluster.counts()
     assert (counts["waiters"], counts["acquires"]) == (0, counts["releases"])

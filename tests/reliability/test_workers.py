@@ -1,12 +1,15 @@
 """Workers that are killed, frozen, cut off or drained. No clock runs, and no two clocks agree on the time."""
 
+import dataclasses
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import openai
 import psutil
 import pytest
 
+from tasks.store import Store
 from tests.cluster import chat_body
 from tests.reliability.proxy import Proxy
 from tests.reliability.support import (
@@ -15,13 +18,13 @@ from tests.reliability.support import (
     STEADY,
     Reading,
     content,
-    log_length,
     outcomes,
     paused,
     wait_held,
 )
 from tests.sim import answer, engine_cmd
 from tests.support import until
+from workers.claims import Claims
 
 
 def skewed(cluster, seconds, zone):
@@ -186,16 +189,16 @@ def test_a_signal_to_every_process_at_once_fails_no_job(cluster, web):
     until(lambda: not any(process.is_running() for process in family))
 
 
-def test_split_jobs_far_from_redis_do_not_starve_the_heartbeat(cluster, web, redis_server):
-    sims = {
-        role: cluster.sim(dialect="vllm", model="far", role=role, slots=200) for role in ("prefill", "decode")
-    }
-    with Proxy(redis_server.port, round_trip=0.1) as network:
-        settings = {"redis_url": network.redis_url, "slots": 200, "wait": False}
-        workers = [cluster.worker(sim, role=role, **settings) for role, sim in sims.items()]
-        for worker in workers:
-            cluster.wait_ready(worker)
-        with paused(cluster, workers[0].name):
-            jobs = [web.submit(chat_body(model="far", max_tokens=2)) for _ in range(200)]
-        until(lambda: cluster.job(jobs[-1]).ended and not any(node.running for node in cluster.nodes()))
-    assert {(*outcomes(cluster, job), log_length(cluster, job)) for job in jobs} == {("completed", 5)}
+def test_attempts_far_from_redis_leave_the_heartbeat_a_connection(redis_server, redis_settings):
+    with Proxy(redis_server.port, round_trip=0.1) as network, ThreadPoolExecutor(50) as pool:
+        store = Store(dataclasses.replace(redis_settings, redis_url=network.redis_url))
+        claims, leg = Claims(store), {"job": "gone", "token": "t", "node": "n"}
+        calls = [
+            lambda: claims.claim(*leg.values()),
+            lambda: claims.node_info("n"),
+            lambda: claims.run("hand_off", bool, handoff="{}", **leg),
+        ]
+        assert list(pool.map(lambda call: call(), calls * 50)) == [None, None, False] * 50
+        own = [each for each in redis_server.client.client_list() if redis_settings.namespace in each["name"]]
+        store.close()
+    assert len(own) == 1
