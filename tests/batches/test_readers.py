@@ -139,6 +139,7 @@ def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows
     ("data", "name", "recipe", "expected"),
     [
         ('Prompt\nHello, world\n"Two\nlines"\n', "in.csv", {}, ["Hello, world", "Two\nlines"]),
+        ("```csv\nprompt\na\n```\n", "in.csv", {}, ["a"]),
         ("sep=;\nid;prompt\n1;a,b\n", "in.csv", {}, ["a,b"]),
         ('id, prompt\n1, "a, b"\n', "in.csv", {}, ["a, b"]),
         ("id,prompt,,\n1,a,,\n2\n", "in.csv", {}, ["a", None]),

@@ -1,6 +1,7 @@
 """A file on disk, whose lines can be read as often as needed."""
 
 import codecs
+import re
 from collections.abc import Iterator
 from typing import IO
 
@@ -10,6 +11,7 @@ from app.batches.text import BadInput, numbered_lines
 LONGEST_LINE = 32 << 20  # the gateway's default limit on a body
 _PIECE = 64 << 10
 _DOS_END = "\x1a"
+_FENCE = re.compile(r"\s*```\w*\s*")
 
 
 class Document:
@@ -26,8 +28,22 @@ class Document:
         except (LookupError, ValueError):
             raise BadInput(None, "invalid_option", f"--encoding: {encoding!r} is no text encoding.") from None
         self._stream, self._encoding = stream, encoding and codecs.lookup(encoding).name
+        self._fences = self._find_fences()
 
     def lines(self) -> Iterator[tuple[int, str]]:
+        return ((number, "" if number in self._fences else text) for number, text in self._decoded())
+
+    def _find_fences(self) -> tuple[int, ...]:
+        """The first and last lines, if the file was pasted from a chat with Markdown's fence around it."""
+        filled = (line for line in self._decoded() if line[1].strip())
+        first = next(filled, None)
+        if first and _FENCE.fullmatch(first[1]):
+            last = max(filled, default=first)
+            if last[1].strip() == "```":
+                return first[0], last[0]
+        return ()
+
+    def _decoded(self) -> Iterator[tuple[int, str]]:
         for number, raw in numbered_lines(self._pieces(), LONGEST_LINE, self._encoding):
             try:
                 text = raw.decode()
