@@ -87,7 +87,7 @@ class Attempt:
         except Exception as error:
             ending = self._ending_for(error)
         if ending is None or outbox.over.is_set():
-            ending = Ending(outcome="released")
+            ending = Ending(outcome="released" if ending else "handed_off")
         else:
             outbox.ending = ending
             self._services.reporter.post(outbox, urgent=True)
