@@ -107,6 +107,17 @@ def test_a_job_is_held_briefly_for_a_warm_node_and_blocks_no_other(rig):
     assert rig.where(late) == cold
 
 
+def test_a_long_queue_keeps_its_affinity(rig):
+    rig.node("a"), rig.node("b")
+    first, second = rig.submit(document("x")), rig.submit(document("y"))
+    homes = rig.where(first), rig.where(second)
+    waiting = rig.submit(document("x")), rig.submit(document("y"))
+    rig.jump(1)
+    rig.finish(second)
+    rig.finish(first)
+    assert tuple(map(rig.where, waiting)) == homes
+
+
 def test_a_hot_prefix_spreads(rig):
     for name in "abcd":
         rig.node(name, slots=100)

@@ -27,21 +27,21 @@ local function still_cached(node, mark)
     and (node.fed or 0) - mark < (node.spec.cache_tokens or math.huge)
 end
 
--- The nodes that hold some of a job's prompt, longest match first, and the tokens that each holds.
+-- The nodes that hold some of a job's prompt, longest match first; by node, how many tokens and which prefix.
 local function warm_nodes(job)
-  local found, cached = {}, {}
+  local found, cached, matched = {}, {}, {}
   local lookup = look_up(job)
   for i = #lookup.hashes, 1, -1 do
     if lookup.entries[i] ~= lookup.entries[i + 1] then
       for id, mark in lookup.entries[i]:gmatch('(%w+):(%d+)') do
-        if #found == HOLDERS then return found, cached end
+        if #found == HOLDERS then return found, cached, matched end
         if not cached[id] and still_cached(get_node(id), tonumber(mark)) then
-          found[#found + 1], cached[id] = get_node(id), lookup.tokens[i]
+          found[#found + 1], cached[id], matched[id] = get_node(id), lookup.tokens[i], lookup.hashes[i]
         end
       end
     end
   end
-  return found, cached
+  return found, cached, matched
 end
 
 local function with_holder(entry, node)

@@ -2,25 +2,31 @@
 
 -- Holding a job for less than this is not worth a wake-up.
 local LEAST_HOLD = 10
+-- Fewer than dispatch looks at, so that held jobs block no others.
+local MOST_HELD = 12
 
 local function partners(prefill, decoders)
   return filter(decoders, function(decode) return protocol_between(prefill, decode) end)
 end
 
--- A job may wait for a full node that has its prompt, for as long as computing it elsewhere would take.
--- Only a few wait for one node, so that a hot prefix spreads, and held jobs never fill dispatch's window.
-local function hold(job, rules, chosen, warm, cached, pass)
-  if job.tries or pass.held >= 8 then return false end
+-- A job may wait for a full node that has its prompt, for as long as computing it elsewhere would take. That
+-- counts from when it first passes a slot up: with a long queue, cold prefills would make the queue longer still.
+-- Only a few wait for one node, and fewer for one prefix on it, so that a hot prefix spreads.
+local function hold(job, rules, chosen, warm, cached, matched, pass)
+  if job.tries or pass.held >= MOST_HELD then return false end
+  local since, holding = job.held_since or now, pass.holding
   for _, node in ipairs(warm) do
     local gain = cached[node.id] - (cached[chosen.id] or 0)
-    local till = job.created + min(rules.hold, floor(gain * 1000 / rules.prefill_rate))
-    local queue = pass.holding[node.id] or 0
-    if till - now >= (job.why == 'affinity' and 1 or LEAST_HOLD) and queue < ceil(node.spec.slots / 2)
+    local till = since + min(rules.hold, floor(gain * 1000 / rules.prefill_rate))
+    local prefix = node.id .. matched[node.id]
+    local for_node, for_prefix = holding[node.id] or 0, holding[prefix] or 0
+    if till - now >= (job.held_since and 1 or LEAST_HOLD)
+      and for_node < node.spec.slots and for_prefix < node.spec.slots / 2
       and available(node) and not has_room(node) and node.spec.tier <= chosen.spec.tier
       and not unsuited(job, node) then
-      pass.holding[node.id], pass.held = queue + 1, pass.held + 1
+      holding[node.id], holding[prefix], pass.held = for_node + 1, for_prefix + 1, pass.held + 1
       if job.held_until ~= till then
-        job.held_until, changed_jobs[job.id] = till, true
+        job.held_since, job.held_until, changed_jobs[job.id] = since, till, true
         tell(chosen.id, 'wake', {model = job.model, delay = till - now})
       end
       return true
@@ -44,8 +50,8 @@ end
 -- Returns {node, reason, prefill?, protocol?}, or nil and why the job must wait.
 local function choose(job, model, pass)
   local role = (model.slots.prefill or 0) > 0 and 'prefill' or 'mixed'
-  local policy, warm, cached = policy_of(model, role), {}, nil
-  if policy == 'cache_aware' and job.prefix then warm, cached = warm_nodes(job) end
+  local policy, warm, cached, matched = policy_of(model, role), {}, nil, nil
+  if policy == 'cache_aware' and job.prefix then warm, cached, matched = warm_nodes(job) end
 
   local list, why = eligible(job, first_leg_candidates(model, warm), pass)
   local decoders, decode_why
@@ -59,7 +65,7 @@ local function choose(job, model, pass)
 
   local context = {job = job, model = model, role = role, cached = cached}
   local first, reason = policies[policy](shortlist(job, list), context)
-  if cached and hold(job, model.rules, first, warm, cached, pass) then return nil, 'affinity' end
+  if cached and hold(job, model.rules, first, warm, cached, matched, pass) then return nil, 'affinity' end
   if cached then record_prefix(job, first, cached[first.id] or 0) end
   reason = policy .. ': ' .. reason
   if first.spec.role == 'mixed' then return {node = first, reason = reason} end
