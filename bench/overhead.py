@@ -1,0 +1,73 @@
+"""What a gateway itself costs, in front of one engine. The systems take turns, since each wants a core."""
+
+import asyncio
+import random
+import statistics
+import time
+
+from bench import load, peers, workloads
+from bench.systems import Direct, Inferq, running
+
+STREAMS, TOKENS_A_SECOND, STREAM_TOKENS = 64, 50, 100
+LARGE_PROMPT = 400_000
+
+
+def overhead(options):
+    with running(options.chosen([Direct(), Inferq(), *peers.FOR_OVERHEAD]), [{"slots": 256}]) as systems:
+        results = {system.name: [] for system in systems}
+        for system in systems:
+            asyncio.run(load.closed_loop(system, _short(random.Random(0), 50), clients=4))
+        for seed in options.seeds:
+            for system in systems:
+                rng = random.Random(seed)
+                system.engines[0].reset()
+                figures = (
+                    _latencies(system, rng) | _request_cost(system, rng, options) | _token_cost(system, rng)
+                )
+                results[system.name].append(figures)
+    return results
+
+
+def _short(rng, count):
+    return [load.request(workloads.words(rng, 30), 1, stream=False) for _ in range(count)]
+
+
+def _for(seconds, requests):
+    end = time.monotonic() + seconds
+    return (each for each in requests if time.monotonic() < end)
+
+
+def _latencies(system, rng):
+    """Medians of whole exchanges, one at a time; the report takes off those with no gateway."""
+    text = workloads.words(rng, LARGE_PROMPT // 4)
+    large = [load.request(f"{workloads.words(rng, 4)} {text}", 1, stream=False) for _ in range(30)]
+    figures = {}
+    for name, requests in (("latency_ms", _short(rng, 400)), ("large_ms", large)):
+        outcomes = asyncio.run(load.closed_loop(system, _for(1.5, requests)))
+        figures[name] = statistics.median(each.took for each in outcomes) * 1000
+    return figures
+
+
+def _cpu_of(system, requests, clients):
+    """The requests answered, the seconds that they took, and the CPU milliseconds of each part."""
+    before, began = system.cpu(), time.monotonic()
+    outcomes = asyncio.run(load.closed_loop(system, requests, clients))
+    took = time.monotonic() - began
+    # Some work, such as LiteLLM's logging, comes after the answer.
+    time.sleep(0.2)
+    return len(outcomes), took, {part: (used - before[part]) * 1000 for part, used in system.cpu().items()}
+
+
+def _request_cost(system, rng, options):
+    count, took, cpu = _cpu_of(system, _for(2 * options.length, _short(rng, 10_000)), clients=16)
+    parts = {part: used / count for part, used in cpu.items()}
+    return {"request_cpu_ms": sum(parts.values()), "request_parts": parts, "requests_a_second": count / took}
+
+
+def _token_cost(system, rng):
+    """It includes each request's own cost, spread over its tokens."""
+    system.engines[0].configure(token_delay=1 / TOKENS_A_SECOND)
+    requests = [load.request(workloads.words(rng, 30), STREAM_TOKENS) for _ in range(STREAMS)]
+    count, _, cpu = _cpu_of(system, requests, clients=STREAMS)
+    parts = {part: used / count / STREAM_TOKENS for part, used in cpu.items()}
+    return {"token_cpu_ms": sum(parts.values()), "token_parts": parts}

@@ -1,0 +1,70 @@
+"""The plots of docs/performance.md. A bar is the median over the seeds, and each dot is one seed."""
+
+import math
+
+from matplotlib import rc_context
+from matplotlib.figure import Figure
+
+from bench.report import COLUMNS, INFERQ, TITLES, median
+
+_STYLE = {
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "svg.hashsalt": "inferq",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+}
+_COLOURS = {INFERQ: "#1b6ac9", "ideal queue": "#a9c9ef"}
+# Each panel is a row, its figure, and whether its axis is logarithmic.
+_PLOTS = {
+    "first-token": [(row, "p99_ms", True) for row in ("tail-2", "tail-1", "slow-engine")],
+    "documents": [(f"documents-{count}", "mean_ms", True) for count in (1, 2, 4)],
+    "mooncake": [("mooncake", "hits", False), ("mooncake", "mean_ms", False)],
+    "overhead": [("overhead", name, True) for name in ("latency_ms", "request_cpu_ms", "token_cpu_ms")],
+}
+
+
+def _bars(axes, systems, figure, logarithmic):
+    for place, (name, runs) in enumerate(systems.items()):
+        values, middle = [run[figure] for run in runs if math.isfinite(run[figure])], median(runs, figure)
+        if math.isfinite(middle):
+            axes.barh(place, middle, color=_COLOURS.get(name, "#b8b8b8"))
+            axes.plot(values, [place] * len(values), ".", color="#222", markersize=3)
+    axes.set_yticks(range(len(systems)), list(systems))
+    axes.set_ylim(len(systems) - 0.5, -0.5)
+    axes.set_xlabel(COLUMNS[figure] + (" (log scale)" if logarithmic else ""))
+    if logarithmic:
+        axes.set_xscale("log")
+        axes.set_xlim(left=10 ** math.floor(math.log10(axes.get_xlim()[0])))
+
+
+def _comparison(results, panels):
+    figure = Figure(figsize=(11, 3), layout="constrained")
+    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, (row, name, logarithmic) in zip(grid, panels, strict=True):
+        _bars(axes, results[row], name, logarithmic)
+        axes.set_title(TITLES[row], fontsize=9)
+    return figure
+
+
+def _soak(samples):
+    figure = Figure(figsize=(8, 3), layout="constrained")
+    axes = figure.subplots()
+    for part in samples[0]["megabytes"]:
+        axes.plot(
+            [each["minute"] for each in samples], [each["megabytes"][part] for each in samples], label=part
+        )
+    axes.set(xlabel="minute", ylabel="MB", ylim=(0, None))
+    figure.legend(loc="outside right center", frameon=False)
+    return figure
+
+
+def draw(results, folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    with rc_context(_STYLE):
+        figures = {"soak": _soak(results["soak"]["samples"])} if "soak" in results else {}
+        for name, panels in _PLOTS.items():
+            if measured := [panel for panel in panels if panel[0] in results]:
+                figures[name] = _comparison(results, measured)
+        for name, figure in figures.items():
+            figure.savefig(folder / f"{name}.svg", metadata={"Date": None, "Creator": None})

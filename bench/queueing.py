@@ -1,0 +1,77 @@
+"""First-token times and cache hits under load.
+
+All systems run at the same moment, each on its own engines, so other work on the machine slows them alike.
+"""
+
+import math
+import statistics
+
+from bench import load, peers, workloads
+from bench.systems import Inferq, running, together
+from tests.support import until
+
+QUANTILES = (0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
+# Systems start this far apart, so that the same request does not reach them all in the same instant.
+_STAGGER = 0.137
+
+
+def _summary(firsts):
+    quantiles = [load.percentile(firsts, share) * 1000 for share in QUANTILES]
+    return {"mean_ms": statistics.mean(firsts) * 1000, "p99_ms": quantiles[-1], "quantiles_ms": quantiles}
+
+
+def _measure(system, outcomes):
+    # A refusal is quick, but it is no answer.
+    firsts = [math.inf if each.error else each.first for each in outcomes]
+    served = [sim.stats()["seen"] for sim in system.engines]
+    errors = [each.error for each in outcomes if each.error]
+    facts = {"requests": len(outcomes), "failed": len(errors), "first_error": next(iter(errors), None)}
+    return _summary(firsts) | facts | {"hits": system.hit_rate(), "least_share": min(served) / sum(served)}
+
+
+def _race(options, rivals, engines, gateways, make_requests):
+    """For each system, its figures for each seed."""
+    with running(options.chosen([Inferq(), *rivals]), engines, gateways) as systems:
+        results = {system.name: [] for system in systems}
+        for seed in options.seeds:
+            requests = make_requests(seed)
+            for sim in (sim for system in systems for sim in system.engines):
+                until(lambda sim=sim: not sim.stats()["running"])
+                sim.reset()
+            runs = together(
+                load.open_loop(system, [each._replace(at=each.at + place * _STAGGER) for each in requests])
+                for place, system in enumerate(systems)
+            )
+            for system, outcomes in zip(systems, runs, strict=True):
+                results[system.name].append(_measure(system, outcomes))
+    return results
+
+
+def tail(options, gateways, slowdown=1):
+    engines = workloads.tail_engines(slowdown)
+
+    def requests(seed):
+        return workloads.heavy_tail(seed, engines, 45 * options.length)
+
+    ideal = [_summary(list(workloads.ideal_first_tokens(requests(seed), engines))) for seed in options.seeds]
+    return _race(options, peers.FOR_BALANCE, engines, gateways, requests) | {"ideal queue": ideal}
+
+
+def documents(options, gateways):
+    def requests(seed):
+        return workloads.questions(seed, 20 * options.length)
+
+    return _race(options, peers.FOR_CACHES, workloads.document_engines(), gateways, requests)
+
+
+def hot_prefix(options):
+    def requests(seed):
+        return workloads.questions(seed, 6 * options.length, documents=1, rate=50)
+
+    return _race(options, peers.FOR_CACHES, workloads.document_engines(), 2, requests)
+
+
+def mooncake(options):
+    trace = workloads.read_trace(options.trace)
+    engines = workloads.trace_engines(trace)
+    return _race(options, peers.FOR_CACHES, engines, 2, lambda seed: workloads.traced(seed, trace))
