@@ -12,6 +12,7 @@ from app.batches.records import Batch
 from app.batches.settings import FileSettings
 from app.batches.views import batch_view, list_view
 from app.webhooks.book import webhook_view
+from tasks.errors import Refusal
 from tasks.lease import CLOCK_LEASE, lease_holder
 
 blueprint = Blueprint("batches", __name__, url_prefix="/v1/batches")
@@ -23,10 +24,15 @@ NO_CLOCK = "No clock is running, and batches need one: start `inferq clock`."
 def create() -> Response:
     state, asked = gateway(), read_form(book.BatchRequest)
     check_webhook(asked.webhook_url)
-    batch = book.create_batch(
-        state.store, state.settings_of(FileSettings), caller(), asked, idempotency_key()
-    )
-    state.intake.durability.wait()
+    once = idempotency_key()
+    batch = book.create_batch(state.store, state.settings_of(FileSettings), caller(), asked, once)
+    try:
+        state.intake.durability.wait()
+    except Refusal:
+        # With an Idempotency-Key, the client's next try takes this batch up.
+        if not once:
+            book.cancel_batch(state.store, caller(), batch.id)
+        raise
     return _shown(batch)
 
 

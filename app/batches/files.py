@@ -1,6 +1,5 @@
 """Files in Redis. They go in and out a chunk at a time, so no step is long and no buffer grows."""
 
-import time
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -12,6 +11,7 @@ from app.batches import listing
 from app.batches.records import File
 from app.batches.settings import MOST_FILE_BYTES, FileSettings
 from app.batches.space import quota_left, spare_memory
+from app.batches.turns import give_way
 from app.intake.callers import Caller
 from app.intake.intake import Intake
 from tasks.errors import Refusal
@@ -95,7 +95,7 @@ class Upload:
         self._unchecked -= len(chunk)
         self._store.execute(("HSET", self._chunks, file.chunks, chunk), ("PEXPIRE", self._chunks, _DRAFT_MS))
         file.chunks += 1
-        _give_way()
+        give_way()
 
     def _claim(self, coming: int) -> None:
         file, store = self._file, self._store
@@ -153,7 +153,7 @@ def read_file(store: Store, file: File) -> Iterator[bytes]:
             if chunk is None:
                 raise file_not_found(file.id)
             yield zlib.decompress(chunk)
-        _give_way()
+        give_way()
 
 
 def delete_file(store: Store, caller: Caller, file_id: str) -> None:
@@ -164,8 +164,3 @@ def delete_file(store: Store, caller: Caller, file_id: str) -> None:
 
 def file_not_found(file_id: str) -> Refusal:
     return Refusal(404, "file_not_found", f"There is no file {file_id[:100]!r}, or it is no longer kept.")
-
-
-def _give_way() -> None:
-    """gevent switches only when a socket must wait, which a fast client and a fast Redis never make it do."""
-    time.sleep(0.0001)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import select
 import signal
 import threading
 import time
@@ -28,9 +29,11 @@ _OUTAGE_SECONDS = 0.5
 
 def main() -> None:
     stop = threading.Event()
+    # By a pipe: a handler that set the event could interrupt this thread while it holds the event's lock.
+    signalled, doorbell = os.pipe()
     for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.set())
-    threading.Thread(target=_watch_clock, args=(stop,), daemon=True).start()
+        signal.signal(number, lambda *_: os.write(doorbell, b"."))
+    threading.Thread(target=_await_end, args=(stop, signalled), daemon=True).start()
     settings: dict[str, Any] = {name: load(cls) for name, cls in CHORE_SETTINGS.items()}
     configure_logs(settings["logs"])
     store, chores = Store(settings["redis"]), settings["chores"]
@@ -45,7 +48,6 @@ def main() -> None:
     log.info("chores.started", pid=os.getpid())
 
     Runner(Intake(store, settings["queue"]), settings["runner"]).run(stop)
-    _exit_soon()
     worker.stop()
 
 
@@ -66,16 +68,11 @@ def _patient(chore: Callable[[str], None]) -> Callable[..., None]:
     return run
 
 
-def _watch_clock(stop: threading.Event) -> None:
-    os.read(0, 1)
+def _await_end(stop: threading.Event, signalled: int) -> None:
+    select.select([0, signalled], [], [])
     stop.set()
-    _exit_soon()
-
-
-def _exit_soon() -> None:
-    timer = threading.Timer(_LAST_SECONDS, os._exit, [0])
-    timer.daemon = True
-    timer.start()
+    time.sleep(_LAST_SECONDS)
+    os._exit(0)
 
 
 if __name__ == "__main__":
