@@ -17,6 +17,7 @@ case "$1 $2" in
         rm -f "$4/inferq-installed"
         echo venv >>"$CALLS"; exit ;;
     "-m pip") for last; do :; done; echo "pip $last" >>"$CALLS"; exit "${{PIP_STATUS:-0}}" ;;
+    "-m compileall") exit ;;
     "-P -c") exec "{sys.executable}" "$@" ;;
     -c*) echo "$0"; exit ;;
 esac
