@@ -19,6 +19,8 @@ from tests.support import until
 
 _FAULTS_AT_ONCE = 2
 _MOST_PROBLEMS = 20
+# A short file, so that a restart does not take longer the longer the run has been.
+_PERSISTENCE = ("--appendonly", "yes", "--appendfsync", "always", "--auto-aof-rewrite-min-size", "8mb")
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,7 @@ class Outcome:
 def run(plan, folder):
     outcome = Outcome()
     with ExitStack() as stack:
-        server = stack.enter_context(RedisServer(folder, "--appendonly", "yes", "--appendfsync", "always"))
+        server = stack.enter_context(RedisServer(folder, *_PERSISTENCE))
         far = plan.round_trip and stack.enter_context(Proxy(server.port, plan.round_trip))
         settings = RedisSettings(redis_url=server.url)
         # Jobs are kept for as long as a client may come back for them, and for the inspection.
@@ -72,7 +74,8 @@ def run(plan, folder):
             finally:
                 done.set()
             outcome.seconds = time.monotonic() - began
-            sabotage.result()
+            if error := sabotage.exception():
+                outcome.problems.append(f"a fault was not repaired: {error!r}")
         outcome.problems += fleet.problems
         if not outcome.problems:
             _inspect(plan, cluster, fleet, outcome)
