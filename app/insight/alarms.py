@@ -85,10 +85,12 @@ def _of_redis(store: Store, memory: dict[str, Any]) -> Iterator[Alarm]:
 
 def _of_scaling(store: Store, has_clock: bool) -> Iterator[Alarm]:
     scaling = overview(store)
+    advice = "Look at the scaler's log." if scaling.provider else "No `inferq scaler` is running."
+    # How the problems begin that another alarm already tells of.
+    told = [] if has_clock else ["No clock"]
     for model in scaling.models:
         if (waited := model.unacknowledged_for or 0) > _PATIENCE:
             text = f"Scaling decision {model.decision_id} for {model.model} has not been acknowledged"
-            yield Alarm("unacknowledged", f"{text} in {duration(waited)}. Look at the scaler's log.")
-    for problem in scaling.problems:
-        if has_clock or not problem.startswith("No clock"):
-            yield Alarm("scaling", problem)
+            yield Alarm("unacknowledged", f"{text} in {duration(waited)}. {advice}")
+            told.append("A decision is unacknowledged")
+    yield from (Alarm("scaling", each) for each in scaling.problems if not each.startswith(tuple(told)))

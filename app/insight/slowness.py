@@ -113,7 +113,8 @@ def _group(timed: Sample, name_of: Callable[[Job, Timing], str]) -> list[Split]:
 
 def _split(name: str, timed: Sample) -> Split:
     firsts = sorted(times.first_token or 0 for _, times in timed)
-    paced = [times for _, times in timed if times.tokens_a_second]
+    # The speed of a job that moved says little of the node that it ended on.
+    paced = [times for job, times in timed if times.tokens_a_second and len(job.attempts) == 1]
     tokens = sum((times.tokens_a_second or 0) * times.decode for times in paced)
     return Split(
         name=name,

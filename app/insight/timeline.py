@@ -82,7 +82,7 @@ def _notes(job: Job, attempt: Attempt, earlier: Attempt | None) -> Iterator[str]
         )
         moved = earlier.node != attempt.node
         yield f"Took over from {source}, and {how}." if moved else f"Tried again on the same node, and {how}."
-    yield f"Routed here: {attempt.reason}."
+    yield f"Routed: {attempt.reason}." if attempt.prefill else f"Routed by {attempt.reason}."
     if attempt.prefill and attempt.handed_off:
         after = attempt.handed_off - attempt.started
         handed = f"{attempt.prefill_name} handed off to {attempt.node_name}"
@@ -91,7 +91,8 @@ def _notes(job: Job, attempt: Attempt, earlier: Attempt | None) -> Iterator[str]
         yield f"{attempt.prefill_name} prefills for {attempt.node_name} ({attempt.protocol})."
     if cause := OUTCOMES.get(attempt.outcome or ""):
         blame = f" The fault was {attempt.culprit}'s." if attempt.culprit else ""
-        yield cause + blame + (f" ({attempt.detail})" if attempt.detail else "")
+        detail = (attempt.detail or "").rstrip(".")
+        yield (cause if detail.lower() in cause.lower() else f"{cause[:-1]}: {detail}.") + blame
 
 
 def _span(job: Job, phase: Literal["queue", "prefill", "decode"], start: int, end: int) -> Span:

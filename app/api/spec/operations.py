@@ -1,4 +1,4 @@
-"""Every route that is not a page, by method and path. Its summary is its view's docstring unless given here."""
+"""Every route that is not a page, by method and path. Without a summary, its view's docstring is used."""
 
 from dataclasses import dataclass, field
 from datetime import date

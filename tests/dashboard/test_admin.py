@@ -1,0 +1,231 @@
+"""The dashboard, in Chromium."""
+
+import json
+import re
+
+import pytest
+from axe_playwright_python.sync_playwright import Axe
+from playwright.sync_api import expect
+
+from app.scaling import book
+from tasks.models import get_model
+from tests.cluster import chat_body
+from tests.sim import answer
+from tests.support import until
+
+KEY = "a-long-admin-key"
+HOSTILE = "\"'><img src=x onerror=alert(1)>{{7*7}}</textarea>"
+
+
+@pytest.fixture(scope="module")
+def stack(shared_cluster):
+    web = shared_cluster.web(wait=False, admin_key=KEY)
+    shared_cluster.clock()
+    sim = shared_cluster.sim(dialect="vllm", model=f"sim,{HOSTILE}")
+    shared_cluster.worker(sim, name="steady", slots=2, label=[f"note={HOSTILE}"], node_silence=60)
+    return web.wait(), sim
+
+
+@pytest.fixture
+def web(stack):
+    return stack[0]
+
+
+@pytest.fixture
+def sim(stack):
+    yield stack[1]
+    stack[1].reset()
+
+
+@pytest.fixture
+def page(new_page, web):
+    page = new_page(web)
+    page.on(
+        "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else pytest.fail(dialog.message)
+    )
+    page.add_init_script("localStorage.setItem('inferq.refresh', '2')")
+    page.request.post("/signin", form={"key": KEY}, max_redirects=0)
+    return page
+
+
+def press(page, name):
+    with page.expect_navigation():
+        page.get_by_role("button", name=name, exact=True).click()
+
+
+def test_signing_in_by_keyboard_leads_to_the_page_that_was_wanted(new_page, web):
+    page = new_page(web)
+    page.goto("/admin/jobs?show=failed")
+    expect(page.get_by_label("Admin key")).to_be_focused()
+    page.keyboard.type(KEY + "\n")
+    expect(page).to_have_url(web.url + "/admin/jobs?show=failed")
+    press(page, "Sign out")
+    expect(page.get_by_role("status")).to_have_text("You are signed out.")
+
+
+def test_a_killed_workers_answer_carries_on_and_the_timeline_shows_the_takeover(page, sim, shared_cluster):
+    doomed_sim = shared_cluster.sim(dialect="vllm", model=f"sim,{HOSTILE}")
+    doomed = shared_cluster.worker(doomed_sim, name="doomed", slots=1)
+    page.goto("/admin/nodes")
+    press(page, "Pause steady")
+    doomed_sim.hold(after=3)
+    page.goto("/?model=sim")
+    page.get_by_label("Message").fill("Hello")
+    press(page, "Send")
+    expect(page.locator("#answer")).to_have_text(answer("Hello", 3))
+    other = page.context.new_page()
+    other.goto("/admin/nodes")
+    press(other, "Resume steady")
+    other.close()
+    doomed.kill()
+    expect(page.locator("#progress .figures")).to_contain_text("steady")
+    expect(page.locator("#answer")).to_have_text(answer("Hello", 16))
+
+    page.get_by_role("link", name="Timeline").click()
+    attempts = page.locator(".timeline > li", has_text="Attempt")
+    expect(attempts.first).to_contain_text(re.compile("on doomed.*node lost.*Routed by", re.S))
+    expect(attempts.last).to_contain_text("Took over from doomed, and carried the answer on.")
+
+
+def test_draining_a_node_ends_its_worker(page, sim, shared_cluster):
+    worker = shared_cluster.worker(shared_cluster.sim(model="other"), name="leaving")
+    page.goto("/admin/nodes")
+    press(page, "Drain leaving")
+    expect(page.locator("main > .notice")).to_have_text("Draining leaving.")
+    assert worker.process.wait(60) == 0
+    expect(page.get_by_role("link", name="leaving")).to_have_count(0)
+
+
+def test_an_engine_is_added_and_removed_and_a_cache_flushed(page, web, sim):
+    page.goto("/admin/nodes")
+    page.get_by_text("Add an engine").click()
+    page.get_by_label("Address", exact=True).fill(f"{sim.url}/second")
+    page.get_by_label("Its API key").fill("engine-secret")
+    press(page, "Add")
+    expect(page.locator("tr", has_text="/second")).to_contain_text("pending")
+    assert "engine-secret" not in page.content()
+    press(page, f"Remove {sim.url}/second")
+    assert "/second" not in web.get("/workers").text
+    page.get_by_label("Select steady").check()
+    press(page, "Flush cache")
+    assert sim.stats()["flushes"] == 1
+
+
+def test_jobs_are_filtered_cancelled_and_retried_and_prompts_are_hidden(page, web, sim):
+    sim.hold(after=1)
+    ids = [web.submit(chat_body(f"private words {number}")) for number in range(3)]
+    page.goto("/admin/jobs?show=queued")
+    page.get_by_role("combobox", name="Model").select_option("sim")
+    press(page, "Filter")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    page.get_by_label(f"Select {ids[2]}").check()
+    # A refresh reaches the counts, and leaves the selection alone.
+    web.submit()
+    expect(page.locator("#counts")).to_contain_text("2 queued")
+    expect(page.locator("tbody tr")).to_have_count(1)
+    press(page, "Cancel")
+    assert "show=queued" in page.url and "model=sim" in page.url
+    assert web.result(ids[2])["status"] == "cancelled"
+    sim.release()
+
+    page.goto(f"/admin/jobs?id={ids[2]}")
+    press(page, "Retry")
+    assert web.result(page.url.rpartition("/")[2])["retry_of"] == ids[2]
+    assert "private words" not in page.content()
+    page.get_by_role("link", name="Show the prompt").click()
+    expect(page.locator("#text")).to_contain_text("private words 2")
+
+
+def test_a_batch_is_uploaded_followed_and_downloaded(page, sim):
+    sim.hold(after=1)
+    page.goto("/batches")
+    file = {"name": "reviews.csv", "mimeType": "text/csv", "buffer": b"id,review\n1,good\n2,bad\n"}
+    page.get_by_label("File", exact=True).set_input_files(file)
+    page.get_by_role("combobox", name="Model").select_option("sim")
+    page.get_by_label("Column with the prompt").fill("review")
+    press(page, "Start the batch")
+    expect(page.locator(".headway")).to_contain_text("0 of 2")
+    sim.release()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Download results").click()
+    lines = [json.loads(line) for line in download.value.path().read_text().splitlines()]
+    answers = {line["response"]["body"]["choices"][0]["message"]["content"] for line in lines}
+    assert answers == {answer("good", 16), answer("bad", 16)}
+
+
+def test_a_key_is_shown_once_counted_and_revoked(page, web, sim):
+    page.goto("/admin/keys")
+    page.locator("details").evaluate("details => details.open = true")
+    page.get_by_label("Name").fill("reports")
+    page.get_by_label("sim", exact=True).check()
+    press(page, "Make the key")
+    secret = page.locator("#secret").text_content()
+    assert [each.id for each in web.openai(secret).models.list()] == ["sim"]
+    web.openai(secret).chat.completions.create(**chat_body(max_tokens=7))
+    page.reload()
+    assert secret not in page.content()
+    expect(page.locator("tr", has_text="reports").locator(".num").last).to_have_text("7")
+    press(page, "Revoke reports")
+    assert web.get("/v1/models", key=secret).status_code == 401
+
+
+def test_scaling_is_overridden_and_a_policy_chosen(page, shared_cluster):
+    store = shared_cluster.store
+    page.goto("/admin/scaling")
+    page.get_by_role("combobox", name="Model").select_option("sim")
+    page.get_by_label("Mixed workers").fill("3")
+    press(page, "Set")
+    expect(page.locator("#pools")).to_contain_text("1 of 3")
+    expect(page.locator("#decisions")).to_contain_text("set by hand")
+    press(page, "Give back to the planner")
+    assert book.pins(store, "sim") == {}
+
+    page.goto("/admin/models")
+    choice = page.get_by_label("Policy for mixed nodes of sim")
+    choice.select_option("round_robin")
+    with page.expect_navigation():
+        page.locator("form", has=choice).get_by_role("button").click()
+    assert get_model(store, "sim").policy() == "round_robin"
+
+
+def test_the_charts_fill_as_jobs_run_and_can_be_read_by_keyboard(page, web):
+    def measured():
+        web.chat()
+        return web.get("/admin/api/series").json()["overall"]["first_token_p50"]
+
+    page.goto("/admin")
+    until(measured)
+    chart = page.locator(".chart", has_text="First token")
+    expect(chart.locator("figcaption")).to_contain_text(re.compile(r"\d m?s p50"))
+    chart.get_by_role("img").press("ArrowLeft")
+    expect(page.locator(".readout")).to_contain_text("p99")
+
+
+def test_every_page_keeps_hostile_text_as_text_fits_a_phone_and_passes_axe(page, web, sim, shared_cluster):
+    secret = web.post("/admin/api/keys", json={"name": HOSTILE}).json()["key"]
+    body = chat_body(HOSTILE, model=HOSTILE, tools=[{"type": "function", "function": {"name": HOSTILE}}])
+    body["messages"].insert(0, {"role": "system", "content": HOSTILE})
+    job = web.post("/v1/chat/completions", key=secret, json=body).headers["x-request-id"]
+    upload = {"data": {"model": HOSTILE}, "files": {"file": ("<img src=x>.txt", "Hello")}}
+    batch = web.post("/batches", key=secret, allow_redirects=False, **upload).headers["Location"]
+    web.post("/admin/scaling", data={"model": HOSTILE, "mixed": 1})
+    paths = (
+        *("/", f"/jobs/{job}", "/batches", batch, "/admin", "/admin/nodes", "/admin/jobs", "/admin/slow"),
+        *(f"/admin/nodes/{shared_cluster.node('steady').id}", f"/admin/jobs/{job}?text=1"),
+        *("/admin/batches", "/admin/keys", "/admin/scaling", "/admin/models", "/signin", "/jobs/<img src=x>"),
+    )
+    page.add_init_script("localStorage.setItem('inferq.refresh', '0')")
+    axe, faults = Axe(), []
+    for path in paths:
+        page.goto(path)
+        assert page.locator("img").count() == 1, path
+        assert path == "/signin" or "<img src=x" in page.locator("main").text_content(), path
+        for scheme, width, options in (("light", 1280, {}), ("dark", 360, {"runOnly": ["color-contrast"]})):
+            page.emulate_media(color_scheme=scheme)
+            page.set_viewport_size({"width": width, "height": 800})
+            found = axe.run(page, options=options | {"resultTypes": ["violations"], "preload": False})
+            faults += [
+                (path, scheme, each["id"], each["nodes"][0]["html"]) for each in found.response["violations"]
+            ]
+            assert page.evaluate("document.documentElement.scrollWidth") <= width, path
+    assert not faults

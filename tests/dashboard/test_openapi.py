@@ -1,0 +1,145 @@
+"""/openapi.json names every route, and the gateway keeps to it."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, settings
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi import checks
+
+from tests.cluster import chat_body
+
+KEY = "a-long-admin-key"
+EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "5"))
+CHECKS = [
+    not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+# In a process of its own, since the app needs gevent's patches.
+_LIST_ROUTES = """
+from gevent import monkey; monkey.patch_all()
+import json
+from app.api.factory import create_app
+from app.api.openapi import routes
+from app.cli.web import WEB_SETTINGS
+from tasks.settings import load
+app = create_app(*(load(each, {}) for each in WEB_SETTINGS.values()))
+print(json.dumps([route for route, _ in routes(app)]))
+"""
+
+
+@pytest.fixture(scope="module")
+def stack(shared_cluster):
+    """There is no clock, bridge or scaler, so no address or command that is made up is ever used."""
+    web = shared_cluster.web(wait=False, admin_key=KEY)
+    sim = shared_cluster.sim(dialect="vllm")
+    shared_cluster.worker(sim, name="a", node_silence=60)
+    return web.wait(), sim
+
+
+@pytest.fixture(scope="module")
+def schema(stack):
+    return schemathesis.openapi.from_dict(stack[0].get("/openapi.json").json())
+
+
+def operations(schema):
+    return [each.ok() for each in schema.get_all_operations()]
+
+
+def call(web, case):
+    headers = {"Authorization": f"Bearer {KEY}"}
+    return case.call_and_validate(base_url=web.url, headers=headers, checks=CHECKS, timeout=60)
+
+
+def test_it_is_valid_and_has_every_route_that_is_not_a_page(schema, shared_cluster):
+    schema.validate()
+    listed = subprocess.run(
+        [sys.executable, "-c", _LIST_ROUTES], env=shared_cluster.env, capture_output=True, text=True
+    )
+    assert {each.label for each in operations(schema)} == set(json.loads(listed.stdout)), listed.stderr
+    assert all(each.definition.raw["summary"] for each in operations(schema))
+
+
+def test_real_answers_have_the_shapes_described(schema, stack):
+    web, sim = stack
+    done = set()
+
+    def send(label, body=None, query=None, **path):
+        method, route = label.split()
+        fields = {"body": body, "media_type": "application/json"} if body is not None else {}
+        response = call(web, schema[route][method].Case(path_parameters=path, query=query, **fields))
+        assert response.status_code < 300, (label, response.text)
+        done.add(label)
+        return response.json() if "json" in response.headers["content-type"][0] else None
+
+    job = send("POST /v1/jobs", {"endpoint": "/v1/chat/completions", "body": chat_body()})["id"]
+    web.result(job)
+    upload = {"data": {"purpose": "batch"}, "files": {"file": ("in.jsonl", "{}")}}
+    schema["/v1/files"]["POST"].validate_response(uploaded := web.post("/v1/files", **upload))
+    file = uploaded.json()["id"]
+    batch = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
+    ids = {
+        "job_id": job,
+        "file_id": file,
+        "batch_id": send("POST /v1/batches", batch)["id"],
+        "key_id": send("POST /admin/api/keys", {"name": "ann"})["id"],
+        "worker_id": send("POST /workers", {"url": f"{sim.url}/second"})["worker_id"],
+        "name": "nickname",
+        "model": "declared",
+    }
+    bodies = {
+        "PUT /admin/api/models/{model}": {},
+        "PUT /admin/api/aliases/{name}": {"model": "sim"},
+        "PUT /admin/api/policies/{model}": {"policy": "random"},
+        "PUT /admin/api/scaling/{model}": {"counts": {"mixed": 1}},
+        "PUT /workers/{worker_id}": {"cost": 2},
+        "PATCH /workers/{worker_id}": {"paused": True},
+        "POST /v1/chat/completions": chat_body(),
+        "POST /v1/completions": {"model": "sim", "prompt": "Hello"},
+        "POST /v1/embeddings": {"model": "sim", "input": "Hello"},
+        "POST /v1/responses": {"model": "sim", "input": "Hello"},
+        "POST /v1/messages": chat_body(max_tokens=2),
+        "POST /v1/messages/count_tokens": chat_body(),
+    }
+    done.add("POST /v1/files")
+    order, last = ("put", "patch", "post", "get", "delete"), "DELETE /admin/api/models/{model}"
+    for each in sorted(operations(schema), key=lambda each: (order.index(each.method), each.label == last)):
+        if each.label not in done:
+            path = {name: value for name, value in ids.items() if f"{{{name}}}" in each.path}
+            query = {"url": f"{sim.url}/third"} if each.path.endswith("_worker") else None
+            send(each.label, bodies.get(each.label), query, **path)
+
+
+@pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
+def test_made_up_requests_get_the_answers_described(schema, stack, mode):
+    web, _ = stack
+    for operation in operations(schema):
+        if mode.is_negative and not (operation.body or operation.query):
+            continue
+
+        @given(operation.as_strategy(generation_mode=mode))
+        @settings(
+            max_examples=EXAMPLES,
+            derandomize=True,
+            deadline=None,
+            database=None,
+            phases=[Phase.generate],
+            suppress_health_check=list(HealthCheck),
+        )
+        def check(case):
+            # A made-up name may have been declared by now, and a request for it would wait for a node.
+            if (
+                "/v1/" in case.path
+                and isinstance(case.body, dict)
+                and isinstance(case.body.get("model"), str)
+            ):
+                case.body["model"] = "unknown " + case.body["model"]
+            call(web, case)
+
+        check()
