@@ -1,11 +1,10 @@
 """Validates a batch's input, a little at a time, so that other batches run meanwhile."""
 
-import time
-
 from app.batches.files import read_file
 from app.batches.lines import MOST_PROBLEMS, Census, as_problem, check_request, parse_line
 from app.batches.records import Batch, Problem
 from app.batches.text import BadInput, numbered_lines
+from app.batches.turns import Turn
 from app.intake.callers import Caller
 from app.intake.intake import Intake
 from tasks.jobs import unknown_model
@@ -19,13 +18,14 @@ class Check:
         self.census = Census()
         self.problems: list[Problem] = []
 
-    def advance(self, until: float) -> bool:
-        """Reads on until that monotonic time. Returns whether the check is over."""
+    def advance(self) -> bool:
+        """Reads on for a turn. Returns whether the check is over."""
+        turn = Turn()
         try:
             for number, raw in self._lines:
                 if raw.strip() and not self._check(number, raw):
                     return True
-                if time.monotonic() > until:
+                if turn.over:
                     return False
         except BadInput as error:
             self.problems.append(as_problem(error))

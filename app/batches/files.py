@@ -24,7 +24,7 @@ _LEVEL = 3
 _DRAFT_MS = 600_000
 # Other uploads take room too, so it is read again after this many stored bytes.
 _RECHECK_BYTES = 2 << 20
-_MOST_CHUNKS_A_READ = 32
+_READ_BYTES, _MOST_CHUNKS_A_READ = 512 << 10, 32
 _LONGEST_NAME = 255
 
 
@@ -146,7 +146,7 @@ def list_files(
 def read_file(store: Store, file: File) -> Iterator[bytes]:
     """Raises a Refusal if the file goes while it is read."""
     # A slow batch writes many small chunks.
-    at_once = min(_MOST_CHUNKS_A_READ, max(1, CHUNK_BYTES * file.chunks // max(1, file.size)))
+    at_once = min(_MOST_CHUNKS_A_READ, max(1, _READ_BYTES * file.chunks // max(1, file.size)))
     for at in range(0, file.chunks, at_once):
         numbers = range(at, min(at + at_once, file.chunks))
         for chunk in store.execute(("HMGET", store.key("chunks", file.id), *numbers))[0]:

@@ -4,6 +4,7 @@ Until one is written its job stays in Redis, so a runner that dies with results 
 """
 
 import time
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
@@ -13,11 +14,13 @@ from app.batches.listing import INDEX_LIFE
 from app.batches.records import Batch, BatchStatus, Problem
 from tasks import jobs
 from tasks.answers import result_json
+from tasks.eventlog import Entry, read_entry
 from tasks.records import Failure, Job, Usage
 from tasks.store import Store, result_of, script_call
 
 _GATHER_SECONDS = 0.5
 _MOST_GATHERED = 200
+_LOGS_A_READ, _ENTRIES_A_READ = 64, 2000
 
 CANCELLED = Failure(status=499, code="batch_cancelled", message="The batch was cancelled first.")
 EXPIRED = Failure(status=408, code="batch_expired", message="The batch's completion window ended first.")
@@ -36,6 +39,26 @@ class Line(NamedTuple):
     size: int
 
 
+def with_logs(store: Store, ended: list[Job]) -> Iterator[tuple[Job, list[Entry] | None]]:
+    """Several logs a round trip, since one each would let a distant Redis set the batch's pace."""
+    short: list[Job] = []
+    for job in ended:
+        if job.error:
+            yield job, None
+        elif job.length > _ENTRIES_A_READ:
+            yield job, jobs.get_log(store, job)
+        else:
+            short.append(job)
+    while short:
+        count, size = 0, 0
+        while count < min(len(short), _LOGS_A_READ) and size < _ENTRIES_A_READ:
+            count, size = count + 1, size + short[count].length
+        group, short = short[:count], short[count:]
+        logs = store.execute(*(("LRANGE", store.key("log", job.id), 0, -1) for job in group))
+        for job, log in zip(group, logs, strict=True):
+            yield job, [read_entry(each) for each in log] if len(log) == job.length else None
+
+
 class Ledger:
     def __init__(self, store: Store, batch: Batch) -> None:
         self._store, self.batch = store, batch
@@ -50,7 +73,7 @@ class Ledger:
         self._usage = msgspec.structs.replace(self.batch.usage or Usage())
         self._written_at = time.monotonic()
 
-    def add_job(self, line: Line, job: Job, instead: Failure | None = None) -> None:
+    def add_job(self, line: Line, job: Job, entries: list[Entry] | None, instead: Failure | None) -> None:
         """`instead` is what to say of a job that was cancelled because its batch is ending."""
         self._job_ids.append(job.id)
         if job.usage:
@@ -60,7 +83,7 @@ class Ledger:
         if job.error:
             overtaken = job.status in ("cancelled", "expired")
             self.add_failure(line, instead if instead and overtaken else job.error)
-        elif entries := jobs.get_log(self._store, job):
+        elif entries:
             body = msgspec.Raw(result_json(job, entries))
             self._completed += 1
             self._add(self._output, line, {"status_code": 200, "request_id": job.id, "body": body}, None)

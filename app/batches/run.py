@@ -11,10 +11,11 @@ from collections.abc import Collection, Iterator
 import msgspec
 
 from app.batches.files import read_file
-from app.batches.ledger import CANCELLED, EXPIRED, Ledger, Line, Superseded
+from app.batches.ledger import CANCELLED, EXPIRED, Ledger, Line, Superseded, with_logs
 from app.batches.pace import Pace
 from app.batches.space import spare_memory
 from app.batches.text import numbered_lines
+from app.batches.turns import Turn
 from app.intake.callers import Caller
 from app.intake.intake import Intake, Order
 from tasks import jobs
@@ -22,15 +23,16 @@ from tasks.budget import JOB_OVERHEAD
 from tasks.engine import Json
 from tasks.errors import Refusal
 from tasks.jobs import Submission
-from tasks.records import Failure, Job
+from tasks.records import Failure, Job, Usage
 from tasks.store import ms, script_call
 
 # Of one step, which keeps both the runner's turns and its bursts on Redis short.
-_MOST_LINES, _MOST_BYTES = 32, 1 << 20
+_MOST_LINES, _MOST_BYTES = 128, 1 << 20
 _WINDOW_BYTES = 64 << 20
 # `done:ID` is only a hint, and a Redis that restarts may have lost a job.
 _AUDIT_SECONDS = 5.0
 _PAUSE_SECONDS = 1.0
+_SPARE_SECONDS = 0.5  # how long a reading of Redis's memory is used
 # Jobs outlive their batch's deadline, so that it is the runner who ends them.
 _MARGIN_SECONDS = 60
 _NO_ROOM = "Redis has no room for more results. Delete some files, or give it more memory."
@@ -47,15 +49,16 @@ class Run:
         self._flying: dict[str, Line] = {}
         self._audit_at = time.monotonic() + _AUDIT_SECONDS
         self._paused_until = 0.0
+        self._spare, self._spare_until = 0, 0.0
 
-    def step(self, ended: Collection[str], window: int, now: int, until: float) -> bool:
-        """Returns whether there is more to do at once. `until` is monotonic, and `now` is Redis's."""
+    def step(self, ended: Collection[str], window: int, now: int) -> bool:
+        """Returns whether there is more to do at once. `now` is Redis's."""
         batch = self._ledger.batch
         ending = CANCELLED if batch.cancelling else EXPIRED if now >= batch.deadline else None
         if time.monotonic() > self._audit_at:
             ended, self._audit_at = list(self._flying), time.monotonic() + _AUDIT_SECONDS
         self._collect([each for each in dict.fromkeys(ended) if each in self._flying])
-        busy = self._take_up(until)
+        busy = self._take_up()
         if ending:
             self._wind_down(ending)
         else:
@@ -85,16 +88,16 @@ class Run:
                 yield Line(place, number, line["custom_id"], f"{batch.id}-{place}", len(raw)), line["body"]
             place += 1
 
-    def _take_up(self, until: float) -> bool:
+    def _take_up(self) -> bool:
         """Reads the next lines, once the earlier ones are on their way, and adopts those that have a job."""
         if self._ready or not self._unread:
             return False
-        found, size = [], 0
+        found, size, turn = [], 0, Turn()
         for item in self._unread:
             if item:
                 found.append(item)
                 size += item[0].size
-            if len(found) == _MOST_LINES or size > _MOST_BYTES or time.monotonic() > until:
+            if len(found) == _MOST_LINES or size > _MOST_BYTES or turn.over:
                 break
         else:
             self._unread = None
@@ -105,24 +108,24 @@ class Run:
                 self._follow(line, job)
             else:
                 self._ready.append((line, body))
+        self._settle([job for job in known if job and job.ended])
         return True
 
     def _follow(self, line: Line, job: Job) -> None:
         self._flying[job.id], self.model = line, job.model
-        if job.ended:
-            self._settle(job)
 
-    def _collect(self, ids: list[str]) -> None:
-        for job in jobs.get_jobs(self._store, ids):
-            if job is None:
-                raise Superseded
-            if job.ended:
-                self._settle(job)
+    def _collect(self, ids: list[str], instead: Failure | None = None) -> None:
+        found = jobs.get_jobs(self._store, ids)
+        if None in found:
+            raise Superseded
+        self._settle([job for job in found if job and job.ended], instead)
 
-    def _settle(self, job: Job, instead: Failure | None = None) -> None:
-        self._pace.finish(job.id, job.usage.prompt_tokens + job.usage.completion_tokens if job.usage else 0)
-        overdue = EXPIRED if job.status == "expired" else None
-        self._ledger.add_job(self._flying.pop(job.id), job, instead or overdue)
+    def _settle(self, ended: list[Job], instead: Failure | None = None) -> None:
+        for job, log in with_logs(self._store, ended):
+            usage = job.usage or Usage()
+            self._pace.finish(job.id, usage.prompt_tokens + usage.completion_tokens)
+            overdue = EXPIRED if job.status == "expired" else None
+            self._ledger.add_job(self._flying.pop(job.id), job, log, instead or overdue)
 
     def _feed(self, window: int, now: int) -> bool:
         if time.monotonic() < self._paused_until:
@@ -166,9 +169,11 @@ class Run:
         return submission
 
     def _submit(self, taken: list[tuple[Line, Json, Submission]]) -> None:
-        spare, count = spare_memory(self._intake), 0
-        while count < len(taken) and (spare := spare - taken[count][0].size - JOB_OVERHEAD) > 0:
-            count += 1
+        if time.monotonic() > self._spare_until:
+            self._spare, self._spare_until = spare_memory(self._intake), time.monotonic() + _SPARE_SECONDS
+        count = 0
+        while count < len(taken) and (size := taken[count][0].size + JOB_OVERHEAD) < self._spare:
+            count, self._spare = count + 1, self._spare - size
         no_room = Refusal(503, "redis_full", _NO_ROOM)
         try:
             outcomes = self._intake.submit_all([each for _, _, each in taken[:count]]) if count else []
@@ -198,9 +203,6 @@ class Run:
         ids = list(self._flying)[::-1][:_MOST_LINES]
         if ids:
             self._store.execute(*(script_call("cancel", job=each, reason=why.message) for each in ids))
-        for job in jobs.get_jobs(self._store, ids):
-            if job is None:
-                raise Superseded
-            self._settle(job, why)
+        self._collect(ids, why)
         while self._ready:
             self._ledger.add_failure(self._ready.popleft()[0], why)

@@ -32,10 +32,9 @@ log = get_logger(__name__)
 LEASE = "batches"
 _SURVEY_SECONDS = 0.25  # how soon a new or a cancelled batch is noticed
 _REST_SECONDS = 0.03
-_TURN_SECONDS = 0.05
 _RETRY_SECONDS = 5.0
 _MOST_CHECKS = 2  # each holds a digest of every custom_id
-_MOST_COLLECTED = 64
+_MOST_COLLECTED = 256
 _INPUT_GONE = Problem(code="input_file_missing", message="The input file is no longer in Redis.")
 
 
@@ -77,6 +76,7 @@ class Runner:
         """One step of each batch. Returns whether there is more to do at once."""
         if time.monotonic() >= self._survey_at:
             self._survey()
+            self._survey_at = time.monotonic() + min(_SURVEY_SECONDS, self._settings.batch_lease / 4)
         if not self._held:
             return False
         # Who goes first rotates, since a key's batches share its allowance.
@@ -95,13 +95,12 @@ class Runner:
 
     def _survey(self) -> None:
         store = self._store
-        self._survey_at = time.monotonic() + min(_SURVEY_SECONDS, self._settings.batch_lease / 4)
         names = sorted(each.decode() for each in store.execute(("SMEMBERS", store.key("unfinished")))[0])
         if not names or not self._lease.renew():
             self._drop_all()
             return
-        (texts,) = store.execute(("MGET", *(store.key("batch", name) for name in names)))
-        self._now = store.now()
+        texts, clock = store.execute(("MGET", *(store.key("batch", name) for name in names)), ("TIME",))
+        self._now = int(clock[0]) * 1000 + int(clock[1]) // 1000
         self._slots = {
             model.id: model.slots.get("mixed", 0) + model.slots.get("decode", 0)
             for model in list_models(store)
@@ -147,28 +146,28 @@ class Runner:
         return busy
 
     def _step(self, held: _Held, ended: list[str], window: int) -> bool:
-        batch, until = held.ledger.batch, time.monotonic() + _TURN_SECONDS
+        batch = held.ledger.batch
         try:
             if not batch.total:
-                return self._validate(held, until)
+                return self._validate(held)
             if not held.run:
                 pace = self._paces.setdefault(batch.owner, Pace(batch.key.limits if batch.key else None))
                 held.run = Run(self._intake, held.ledger, pace)
-            return held.run.step(ended, window, self._now, until)
+            return held.run.step(ended, window, self._now)
         except Refusal as refusal:
             if refusal.code != "file_not_found":
                 raise
             held.ledger.end("failed", [_INPUT_GONE])
             return False
 
-    def _validate(self, held: _Held, until: float) -> bool:
+    def _validate(self, held: _Held) -> bool:
         ledger = held.ledger
         if ledger.batch.cancelling:
             ledger.end("cancelled")
             return False
         if not held.check and sum(bool(each.check) for each in self._held.values()) < _MOST_CHECKS:
             held.check = Check(self._intake, ledger.batch)
-        if (check := held.check) and check.advance(until):
+        if (check := held.check) and check.advance():
             held.check = None
             if check.problems:
                 ledger.end("failed", check.problems)

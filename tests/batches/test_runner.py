@@ -4,6 +4,7 @@ import io
 import json
 import random
 
+import msgspec
 import pytest
 
 from app.batches import book, files
@@ -19,6 +20,7 @@ from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
 from tasks import jobs
 from tasks.errors import Refusal
+from tasks.eventlog import START, WHOLE, write_entry
 from tasks.models import declare_model
 from tasks.records import Job, Limits
 from tests.batches.support import CHAT, jsonl, line
@@ -134,6 +136,23 @@ def test_a_keys_batches_share_one_window(rig):
     runner = rig.runner()
     rig.turn_until(runner, lambda: len({each.partition("-")[0] for each in rig.queued()}) == 2)
     assert len(rig.queued()) <= 15  # the first may have filled the window alone
+
+
+def test_round_trips_do_not_grow_with_the_lines_in_the_window(rig, monkeypatch):
+    rig.start(100)
+    runner, trips = Runner(rig.intake, RunnerSettings(batch_lease=60)), []
+    rig.turn_until(runner, lambda: len(rig.queued()) == 100)
+    for job_id in rig.queued():
+        # As a worker would have left it.
+        record = msgspec.structs.replace(
+            jobs.cancel(rig.store, job_id), status="completed", error=None, length=1
+        )
+        rig.store.redis.set(rig.store.key("job", job_id), msgspec.json.encode(record))
+        rig.store.redis.rpush(rig.store.key("log", job_id), write_entry(START, WHOLE, b"", {}))
+    execute = rig.store.execute
+    monkeypatch.setattr(rig.store, "execute", lambda *commands: trips.append(1) or execute(*commands))
+    runner.turn()
+    assert (rig.batch.completed, len(trips) < 20) == (100, True)
 
 
 def test_a_lost_input_fails_the_batch(rig):
