@@ -1,7 +1,6 @@
 """A process's way to Redis. It opens three connections at most, and one more for a blocking reader."""
 
 import os
-import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from tasks.errors import SetupError
 from tasks.keys import LAYOUT
 from tasks.scripts import script
 from tasks.settings import RedisSettings
+from tasks.turns import Turns
 
 T = TypeVar("T")
 Command = Sequence[Any]
@@ -57,7 +57,7 @@ class Store:
         self.prefix = f"{settings.namespace}:"
         self._pool: Any = connection_pool(settings, POOL_SIZE)
         self.redis: Any = redis.Redis(connection_pool=self._pool)
-        self._turns = threading.Semaphore(POOL_SIZE)
+        self._turns = Turns(POOL_SIZE)
         self._failed_at = 0.0
         # Whether the last exchange met an outage.
         self.away = False

@@ -12,7 +12,6 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.workers.ggevent import GeventWorker
 
 from app.api.settings import GatewaySettings
-from tasks.errors import SetupError
 
 # Connections beyond the open responses, so that /health and refusals get through.
 _SPARE_CONNECTIONS = 1000
@@ -98,15 +97,7 @@ def stream_capacity(settings: GatewaySettings) -> int:
 
 def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
     """`make_app` runs in each web process, after gevent has patched it."""
-    host = settings.bind_host().strip("[]")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        socket.create_server((host, settings.port), family=family).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0].lower()
-        raise SetupError(
-            f"Cannot listen on {host}:{settings.port}: {cause}. Choose another with --port."
-        ) from None
+    host = settings.check_address()
     options = {
         "bind": f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}",
         "workers": settings.processes,

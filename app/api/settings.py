@@ -1,5 +1,6 @@
 import ipaddress
 import os
+import socket
 from dataclasses import dataclass
 
 from tasks.errors import SetupError
@@ -39,6 +40,19 @@ class GatewaySettings:
             raise SetupError(
                 f"Serving on {host} needs an admin key: set INFERQ_ADMIN_KEY to a long random text."
             )
+        return host
+
+    def check_address(self) -> str:
+        """The host to bind, once it has been seen that the port can be had there."""
+        host = self.bind_host().strip("[]")
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        try:
+            socket.create_server((host, self.port), family=family).close()
+        except OSError as error:
+            cause = str(error.strerror).partition(" (")[0].lower()
+            raise SetupError(
+                f"Cannot listen on {host}:{self.port} ({cause}): choose another --port or --host."
+            ) from None
         return host
 
     def padding(self) -> float | None:

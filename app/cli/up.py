@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from app.api.settings import GatewaySettings
 from app.cli.clock import CLOCK_SETTINGS
 from app.cli.local.console import Console
 from app.cli.local.folder import claim
@@ -66,7 +65,8 @@ def command(**settings: Any) -> None:
     console = Console(human=settings["logs"].log_format == "human")
 
     with claim(folder, url) as lock:
-        _check_port(gateway)
+        # Before a model is loaded for nothing, or another program's /health is taken for the gateway's.
+        gateway.check_address()
         program = None if redis.redis_url else redis_program(folder, plan.up.yes)
         with Supervisor(console, lock) as supervisor:
             if program:
@@ -105,20 +105,6 @@ def _settle(settings: dict[str, Any]) -> None:
         if settings["scaler"].provider not in (None, "local"):
             raise SetupError("--max-workers scales this machine's processes: leave out --provider.")
         change("scaler", provider="local")
-
-
-def _check_port(gateway: GatewaySettings) -> None:
-    """Before a model is loaded for nothing, or another program's /health is taken for the gateway's."""
-    host = gateway.bind_host().strip("[]")
-    try:
-        socket.create_server(
-            (host, gateway.port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        ).close()
-    except OSError as error:
-        cause = str(error.strerror).partition(" (")[0].lower()
-        raise SetupError(
-            f"Cannot listen on {host}:{gateway.port} ({cause}): choose another --port or --host."
-        ) from None
 
 
 def _declare(store: Store, plan: WorkerPlan) -> None:
