@@ -4,8 +4,8 @@
 
 gaps     Three clusters of two one-thread engines take turns. Streams run through the gateway, first alone and
          then while long prompts arrive, one at a time.
-handoff  The time to a first token with a hand-off, less the same without one. The prompt is in the prefill
-         engine's prefix cache both times, so that the noise of computing it does not hide the difference.
+handoff  Both engines' CPU time to a first token with a hand-off, less the same without one. The prompt is in
+         the prefill engine's prefix cache both times, so that the noise of computing it does not hide that.
 """
 
 import argparse
@@ -20,11 +20,15 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from pathlib import Path
 
+from bench.builtin_engine import cpu_seconds
 from tasks.settings import RedisSettings
-from tests.builtin.support import MODEL, SECRET, call, decode_leg, started
+from tests.builtin.support import MODEL, SECRET, call, decode_leg, launched, started, wait_healthy
 from tests.cluster import Cluster, sse_events
 from tests.redis_server import RedisServer
+from tests.support import until
 
+# Patient, so that a busy machine causes no takeovers.
+WORKERS = {"device": "cpu", "threads": 1, "log_level": "error", "stall_timeout": 300, "node_silence": 30}
 LAYOUTS = {
     "2 mixed": [{"role": "mixed"}] * 2,
     "2 mixed, `--batch-tokens 32`": [{"role": "mixed", "batch_tokens": 32}] * 2,
@@ -61,16 +65,18 @@ def gaps(args):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         redis = stack.enter_context(RedisServer(folder))
-        webs = {}
+        clusters, webs = [], {}
         for number, (name, layout) in enumerate(LAYOUTS.items()):
             settings = RedisSettings(redis_url=redis.url, namespace=f"split{number}")
-            cluster = stack.enter_context(
-                Cluster(settings, folder, log_level="error", threads=1, device="cpu")
-            )
-            for worker in [cluster.worker(model=args.model, wait=False, **each) for each in layout]:
-                cluster.wait_ready(worker)
-            webs[name] = cluster.web()
-            arrivals(webs[name], args.model, 8, 2)
+            clusters.append(stack.enter_context(Cluster(settings, folder, **WORKERS)))
+            for each in layout:
+                clusters[-1].worker(model=args.model, wait=False, **each)
+            webs[name] = clusters[-1].web(wait=False)
+        until(
+            lambda: sum(node.state == "ready" for each in clusters for node in each.nodes()) == 6, timeout=600
+        )
+        for web in webs.values():
+            arrivals(web.wait(), args.model, 8, 2)
 
         found = defaultdict(lambda: ([], []))
         for _, disturbed, name in itertools.product(range(args.rounds), (False, True), webs):
@@ -89,35 +95,35 @@ def gaps(args):
             print(f"| {'yes' if disturbed else 'no'} | {name} | {' | '.join(cells)} |", flush=True)
 
 
-def timed(action, *args):
-    start = time.monotonic()
-    action(*args)
-    return time.monotonic() - start
-
-
 def handoff(args):
     tcp = {"kv_port": 0, "kv_host": "127.0.0.1", "kv_secret": SECRET}
     with (
-        started(args.model, "prefill", **tcp) as prefill,
+        launched(args.model, "prefill", **tcp) as prefill,
         started(args.model, "decode", kv_secret=SECRET) as decode,
     ):
+        wait_healthy(prefill)
 
         def answer(body, protocol=None):
             if protocol is None:
                 return list(prefill.run(call(**body)))
             return list(decode.run(call(leg=decode_leg(prefill.prefill(call(**body)), protocol), **body)))
 
+        def timed(*job):
+            before = cpu_seconds(os.getpid())
+            answer(*job)
+            return cpu_seconds(os.getpid()) - before
+
         answer({"prompt": fresh_prompt(16), "max_tokens": 1}, "ipc")
         print("| prompt tokens | KV cache | computing it | hand-off by ipc | by tcp on loopback |")
         print("|---|---|---|---|---|")
         for length in args.lengths:
             body = {"prompt": fresh_prompt(length), "max_tokens": 1}
-            computing, costs = timed(answer, body), defaultdict(list)
+            computing, costs = timed(body), defaultdict(list)
             for _, protocol in itertools.product(range(7), ("ipc", "tcp")):
                 decode.flush()
-                costs[protocol].append(timed(answer, body, protocol) - timed(answer, body))
+                costs[protocol].append(timed(body, protocol) - timed(body))
             size = prefill.prefill(call(**body))["bytes"]
-            cells = " | ".join(f"{statistics.median(each) * 1000:.0f} ms" for each in costs.values())
+            cells = " | ".join(f"{statistics.mean(each) * 1000:.0f} ms" for each in costs.values())
             print(f"| {length:,} | {size / 1e6:.0f} MB | {computing * 1000:,.0f} ms | {cells} |", flush=True)
 
 

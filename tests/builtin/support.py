@@ -19,7 +19,7 @@ def wait_healthy(engine):
             engine.health()
             return True
 
-    until(healthy, timeout=170)
+    until(healthy, timeout=600)
 
 
 def launched(model, role="mixed", **settings):
