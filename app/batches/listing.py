@@ -11,7 +11,7 @@ from app.batches.settings import LONGEST_RETENTION, LONGEST_WINDOW
 from app.intake.callers import Caller
 from tasks.store import Store, ms
 
-R = TypeVar("R", File, Batch)
+R = TypeVar("R", bound=File | Batch)
 
 # An id that is older than this has no record any more.
 INDEX_LIFE = ms(2 * (LONGEST_RETENTION + LONGEST_WINDOW))
