@@ -129,7 +129,7 @@ def _split(name: str, timed: Sample) -> Split:
 
 def _queues(store: Store, model: str | None) -> list[str]:
     """Jobs that still wait are in no history, and may be the whole story."""
-    found = []
+    found: list[str] = []
     for stats in sorted(model_stats(store), key=lambda each: -each.oldest_wait):
         if model in (None, stats.model.id) and stats.oldest_wait >= 1 and len(found) < 5:
             for job in jobs.waiting_jobs(store, stats.model.id, 1):

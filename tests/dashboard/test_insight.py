@@ -49,8 +49,15 @@ def ended_job(name, end, *, node="a", queue=0, prefill=0, decode=0, **fields):
     return Job(
         **usual | fields,
         **dict.fromkeys(("prompt_tokens", "wait", "timeout", "keep", "grace", "max_attempts"), 1),
-        **{"id": name, "kind": "request", "endpoint": CHAT, "status": "completed", "created": created},
-        **{"waited": queue, "prefill_time": prefill, "first_token": first, "ended": end},
+        id=name,
+        kind="request",
+        endpoint=CHAT,
+        status="completed",
+        created=created,
+        waited=queue,
+        prefill_time=prefill,
+        first_token=first,
+        ended=end,
         usage=Usage(completion_tokens=101),
     )
 

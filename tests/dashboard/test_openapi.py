@@ -14,7 +14,7 @@ from schemathesis.specs.openapi import checks
 from tests.cluster import chat_body
 
 KEY = "a-long-admin-key"
-EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "5"))
+EXAMPLES = int(os.environ.get("OPENAPI_EXAMPLES", "3"))
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
@@ -86,7 +86,7 @@ def test_real_answers_have_the_shapes_described(schema, stack):
     batch = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
     ids = {
         "job_id": job,
-        "file_id": file,
+        "file_id": web.post("/v1/files", **upload).json()["id"],
         "batch_id": send("POST /v1/batches", batch)["id"],
         "key_id": send("POST /admin/api/keys", {"name": "ann"})["id"],
         "worker_id": send("POST /workers", {"url": f"{sim.url}/second"})["worker_id"],

@@ -8,10 +8,20 @@ function localTime(date, seconds = true) {
   return date.toLocaleString(undefined, { ...day, ...clock });
 }
 
-function localise(root) {
+function enhance(root) {
   for (const time of root.querySelectorAll("time[datetime]")) {
     time.textContent = localTime(new Date(time.dateTime));
     time.title = time.dateTime;
+  }
+  // On a phone these rows are stacked, so each cell needs its heading.
+  for (const row of root.querySelectorAll(".stacks tbody tr")) {
+    const headings = row.closest("table").tHead.rows[0].cells;
+    let column = 0;
+    for (const cell of row.cells) {
+      const heading = headings[column];
+      if (cell.colSpan === 1 && !heading.children.length) cell.dataset.heading = heading.textContent;
+      column += cell.colSpan;
+    }
   }
 }
 
@@ -21,7 +31,7 @@ async function fetchPage(url) {
   if ([401, 403, 404].includes(response.status)) location.reload();
   if (!response.ok) throw new Error(`status ${response.status}`);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
-  localise(page);
+  enhance(page);
   return page;
 }
 
@@ -64,7 +74,7 @@ document.addEventListener("change", ({ target }) => {
   }
 });
 
-localise(document);
+enhance(document);
 // On a phone the pages are a strip that scrolls sideways.
 for (const current of document.querySelectorAll("nav [aria-current]")) {
   const strip = current.parentElement;
