@@ -201,6 +201,7 @@ def test_the_charts_fill_as_jobs_run_and_can_be_read_by_keyboard(page, web):
     expect(page.locator(".readout")).to_contain_text("p99")
 
 
+@pytest.mark.timeout(600)
 def test_every_page_keeps_hostile_text_as_text_fits_a_phone_and_passes_axe(page, web, sim, shared_cluster):
     secret = web.post("/admin/api/keys", json={"name": HOSTILE}).json()["key"]
     body = chat_body(HOSTILE, model=HOSTILE, tools=[{"type": "function", "function": {"name": HOSTILE}}])

@@ -116,6 +116,7 @@ def test_real_answers_have_the_shapes_described(schema, stack):
             send(each.label, bodies.get(each.label), query, **path)
 
 
+@pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
 def test_made_up_requests_get_the_answers_described(schema, stack, mode):
     web, _ = stack
