@@ -38,4 +38,4 @@ class NodeActors(Protocol):
 def declare_actors(broker: NodeBroker, actors: NodeActors) -> None:
     for name in vars(NodeActors):
         if not name.startswith("_"):
-            dramatiq.actor(getattr(actors, name), actor_name=name, queue_name=NODE_QUEUE, broker=broker)
+            dramatiq.actor(actor_name=name, queue_name=NODE_QUEUE, broker=broker)(getattr(actors, name))

@@ -65,9 +65,8 @@ def _completion(job: Job, chunks: Iterable[Json]) -> Json:
         if job.endpoint == COMPLETIONS:
             choice.setdefault("text", "")
             continue
-        message = choice["message"] = {"role": "assistant", "content": None} | (
-            choice.pop("delta", None) or {}
-        )
+        message: Json = {"role": "assistant", "content": None} | (choice.pop("delta", None) or {})
+        choice["message"] = message
         for call in message.get("tool_calls") or ():
             call.pop("index", None)
         if message.get("tool_calls") and not message["content"]:
@@ -102,10 +101,10 @@ def _merge_item(items: list[Any], item: Any, *, grows: bool) -> None:
         items.append(item)
         return
     for target in reversed(items):
-        if isinstance(target, dict) and target.get("index") == item["index"]:
-            # Ollama numbers every call 0; a new id is a new call.
-            if not item.get("id") or target.get("id") in (None, item["id"]):
-                break
+        same_index = isinstance(target, dict) and target.get("index") == item["index"]
+        # Ollama numbers every call 0; a new id is a new call.
+        if same_index and (not item.get("id") or target.get("id") in (None, item["id"])):
+            break
     else:
         items.append(target := {})
     for name, value in item.items():

@@ -106,7 +106,7 @@ def _refusal(store: Store, job: Job, verdict: _Verdict) -> Refusal:
                 400, code, f"No engine of the model {job.model!r} serves {job.endpoint}.", param="model"
             )
         case "context_length_exceeded":
-            text = f"The prompt has about {job.prompt_tokens} tokens, and no node has memory for more than {limit}."
+            text = f"The prompt has about {job.prompt_tokens} tokens; no node has memory for over {limit}."
             return Refusal(400, code, text)
         case "queue_full":
             return Refusal(429, code, f"{limit} jobs are already waiting for {job.model!r}.", retry_after=1)

@@ -15,8 +15,8 @@ from tasks.logs import get_logger
 from tasks.store import Store, result_of
 from workers.describe import Placement, engine_spec
 from workers.engines.factory import open_engine
-from workers.hosted import HostedEngine
 from workers.host import Host
+from workers.hosted import HostedEngine
 
 log = get_logger(__name__)
 

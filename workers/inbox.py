@@ -84,7 +84,7 @@ def _run(node: LocalNode, attempt: Attempt) -> None:
 
 
 def probe_failure(node: LocalNode) -> str | None:
-    """Why the probe fails. An engine that has made tokens since the last one is alive, however slow its route."""
+    """Why the probe fails. An engine that made tokens since the last is alive, however slow its route."""
     since, node.probed_at = node.probed_at, time.monotonic()
     if node.progress_at > since:
         return None

@@ -96,5 +96,5 @@ def _cancel(job: Job) -> Job:
 def _retry(job: Job) -> Job:
     intake = gateway().intake
     again = intake.retry(job, caller())
-    intake.durability.wait()
+    intake.durability.wait(again.id)
     return again

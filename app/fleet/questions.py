@@ -19,7 +19,8 @@ _ANSWER_BYTES = 2048
 
 def get_loads(hub: Hub, nodes: Sequence[Node]) -> Json:
     """A node's load is the tokens in its engine, or -1 where the engine does not tell."""
-    answers, workers = _ask(hub, nodes, "load", _LOAD_SECONDS), []
+    answers = _ask(hub, nodes, "load", _LOAD_SECONDS)
+    workers: list[Json] = []
     for node in nodes:
         details, error = answers[node.id].get("load"), answers[node.id].get("error")
         tokens = (details or {}).get("tokens")

@@ -1,4 +1,4 @@
-"""Random histories of everything that can happen to the queue, with its invariants checked after each step."""
+"""Random histories of all that can happen to the queue, with its invariants checked after each step."""
 
 import json
 import secrets
