@@ -22,7 +22,7 @@ local function expire_node(id, resumed, budget)
   if not node.lost then
     node.lost = now
     update_node(node)
-    fleet_event('lost', spec.name, 'it went silent with ' .. running(node) .. ' jobs')
+    fleet_event('lost', spec.name, 'it went silent; jobs that it held: ' .. running(node))
   end
   local taken = vacate(node, 'node_lost', 'the node went silent', budget)
   count('reclaims', taken)
