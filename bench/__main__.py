@@ -10,6 +10,7 @@ import gc
 import json
 import os
 import resource
+import signal
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -75,6 +76,8 @@ def main():
     given.out.mkdir(parents=True, exist_ok=True)
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10_240), hard))
+    # So that what it started is stopped.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     # A full collection in the client would show as a slow answer.
     gc.set_threshold(700, 10, 10_000)
     for row in given.rows:

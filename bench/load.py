@@ -11,9 +11,10 @@ import msgspec
 
 from bench.systems import HEADERS
 from tests.cluster import chat_body
+from tests.sim.text import WORDS
 
-# Every token of the simulated engine ends in its position.
-_TOKEN = re.compile(rb'[a-z\xa9\d]-(\d+)(?=[ "])')
+# A token of the simulated engine is a word and its position. Some gateways escape the word's accent.
+_TOKEN = re.compile(rb' (?:%b)[^ "-]*-(\d+)' % "|".join(word[:3] for word in WORDS).encode())
 _FIRST_TOKEN = re.compile(rb'"content": ?"[^"]')
 
 
@@ -27,6 +28,7 @@ class Request(NamedTuple):
 @dataclass
 class Outcome:
     began: float
+    late: float = 0.0  # seconds by which the client itself was behind
     first: float | None = None  # seconds to its first token
     took: float | None = None  # seconds to the end of its whole answer
     error: str | None = None
@@ -54,7 +56,7 @@ async def send(client, system, request, outcome=None):
                 answer += block
                 if outcome.first is None and _FIRST_TOKEN.search(answer):
                     outcome.first = time.perf_counter() - outcome.began
-    except aiohttp.ClientError as error:
+    except (aiohttp.ClientError, TimeoutError) as error:
         outcome.error = repr(error)
         return outcome
     outcome.took = time.perf_counter() - outcome.began
@@ -63,7 +65,7 @@ async def send(client, system, request, outcome=None):
     return outcome
 
 
-async def open_loop(system, requests, patience=10.0):
+async def open_loop(system, requests, patience=6.0):
     """Sends each request at its time, whatever became of the others, and counts from that time.
 
     `patience` after the last one, a request with no token yet is cut and counts as if it had just got one.
@@ -72,7 +74,7 @@ async def open_loop(system, requests, patience=10.0):
         start, outcomes, tasks = time.perf_counter(), [], []
         for each in requests:
             await asyncio.sleep(start + each.at - time.perf_counter())
-            outcomes.append(Outcome(start + each.at))
+            outcomes.append(Outcome(start + each.at, late=time.perf_counter() - start - each.at))
             tasks.append(asyncio.create_task(send(client, system, each, outcomes[-1])))
         cut_at = time.perf_counter() + patience
         while time.perf_counter() < cut_at and any(o.first is None and not o.error for o in outcomes):

@@ -43,7 +43,7 @@ def _latencies(system, rng):
     large = [load.request(f"{workloads.words(rng, 4)} {text}", 1, stream=False) for _ in range(30)]
     figures = {}
     for name, requests in (("latency_ms", _short(rng, 400)), ("large_ms", large)):
-        outcomes = asyncio.run(load.closed_loop(system, _for(1.5, requests)))
+        outcomes = asyncio.run(load.closed_loop(system, _for(1, requests)))
         figures[name] = statistics.median(each.took for each in outcomes) * 1000
     return figures
 
@@ -59,7 +59,7 @@ def _cpu_of(system, requests, clients):
 
 
 def _request_cost(system, rng, options):
-    count, took, cpu = _cpu_of(system, _for(2 * options.length, _short(rng, 10_000)), clients=16)
+    count, took, cpu = _cpu_of(system, _for(2 * options.length, _short(rng, 4000)), clients=16)
     parts = {part: used / count for part, used in cpu.items()}
     return {"request_cpu_ms": sum(parts.values()), "request_parts": parts, "requests_a_second": count / took}
 

@@ -151,10 +151,9 @@ FOR_CACHES = [
     *ROUTERS,
     Router("sglang-router", "early spill", f"{_QUIET} --balance-abs-threshold 4"),
     Router("smg", "early spill", f"{_QUIET} --balance-abs-threshold 2 --worker-warmup-secs 0"),
-    Router("smg", "prefix hash", f"{_QUIET} --policy prefix_hash"),
     Router(
         "smg",
-        "prefix hash, early spill",
+        "prefix hash",
         f"{_QUIET} --policy prefix_hash --prefix-hash-balance-abs-threshold 2",
     ),
 ]

@@ -13,6 +13,7 @@ from tests.support import until
 QUANTILES = (0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
 # Systems start this far apart, so that the same request does not reach them all in the same instant.
 _STAGGER = 0.137
+_TOO_LATE_MS = 10
 
 
 def _summary(firsts):
@@ -26,6 +27,7 @@ def _measure(system, outcomes):
     served = [sim.stats()["seen"] for sim in system.engines]
     errors = [each.error for each in outcomes if each.error]
     facts = {"requests": len(outcomes), "failed": len(errors), "first_error": next(iter(errors), None)}
+    facts["client_late_ms"] = statistics.mean(each.late for each in outcomes) * 1000
     return _summary(firsts) | facts | {"hits": system.hit_rate(), "least_share": min(served) / sum(served)}
 
 
@@ -43,7 +45,9 @@ def _race(options, rivals, engines, gateways, make_requests):
                 for place, system in enumerate(systems)
             )
             for system, outcomes in zip(systems, runs, strict=True):
-                results[system.name].append(_measure(system, outcomes))
+                results[system.name].append(figures := _measure(system, outcomes))
+            if (late := figures["client_late_ms"]) > _TOO_LATE_MS:
+                print(f"The machine is too busy: seed {seed}'s requests went out {late:.0f} ms late.")
     return results
 
 
@@ -51,7 +55,7 @@ def tail(options, gateways, slowdown=1):
     engines = workloads.tail_engines(slowdown)
 
     def requests(seed):
-        return workloads.heavy_tail(seed, engines, 45 * options.length)
+        return workloads.heavy_tail(seed, engines, 30 * options.length)
 
     ideal = [_summary(list(workloads.ideal_first_tokens(requests(seed), engines))) for seed in options.seeds]
     return _race(options, peers.FOR_BALANCE, engines, gateways, requests) | {"ideal queue": ideal}
@@ -59,14 +63,14 @@ def tail(options, gateways, slowdown=1):
 
 def documents(options, gateways):
     def requests(seed):
-        return workloads.questions(seed, 20 * options.length)
+        return workloads.questions(seed, 15 * options.length)
 
     return _race(options, peers.FOR_CACHES, workloads.document_engines(), gateways, requests)
 
 
 def hot_prefix(options):
     def requests(seed):
-        return workloads.questions(seed, 6 * options.length, documents=1, rate=50)
+        return workloads.questions(seed, 5 * options.length, documents=1, rate=50)
 
     return _race(options, peers.FOR_CACHES, workloads.document_engines(), 2, requests)
 

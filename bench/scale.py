@@ -138,5 +138,5 @@ def scale(options):
         results = {fleet.name: [] for fleet in fleets}
         for seed in options.seeds:
             for fleet in fleets:
-                results[fleet.name].append(fleet.measure(seed, round(2000 * options.length)))
+                results[fleet.name].append(fleet.measure(seed, round(1000 * options.length)))
     return results

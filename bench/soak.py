@@ -11,7 +11,9 @@ from bench import load, workloads
 from bench.systems import Inferq, running
 from tests.cluster import chat_body
 
-RATE = 20
+RATE = 15
+# On a machine too busy for that rate, the load stays steady and does not pile up.
+MOST_AT_ONCE = 32
 RETENTION = {"request_retention": 5, "job_retention": 10, "history": 500, "history_age": 60}
 
 
@@ -23,7 +25,7 @@ def soak(options):
 
 async def _soak(system, seconds):
     rng, tasks, samples = random.Random(1), set(), []
-    counts = {"sent": 0, "failed": 0}
+    sent, errors = 0, []
     shared = [workloads.words(rng, 300) for _ in range(50)]
 
     async def one(client):
@@ -32,7 +34,8 @@ async def _soak(system, seconds):
         if kind < 0.1:
             job = {"endpoint": "/v1/chat/completions", "body": chat_body(prompt, max_tokens=8)}
             async with client.post(f"{system.urls[0]}/v1/jobs", json=job) as response:
-                counts["failed"] += response.status != 202
+                if response.status != 202:
+                    errors.append(await response.text())
         elif kind < 0.15:
             sending = asyncio.create_task(load.send(client, system, load.request(prompt, 100)))
             await asyncio.sleep(0.1)
@@ -40,19 +43,22 @@ async def _soak(system, seconds):
         else:
             request = load.request(prompt, 8, gateway=rng.randrange(2), stream=kind < 0.7)
             outcome = await load.send(client, system, request)
-            counts["failed"] += outcome.error is not None
+            if outcome.error:
+                errors.append(outcome.error)
 
     async with load.session() as client:
         start = time.monotonic()
         for at in workloads.poisson(rng, RATE, seconds):
             await asyncio.sleep(start + at - time.monotonic())
-            tasks.add(task := asyncio.create_task(one(client)))
-            task.add_done_callback(tasks.discard)
-            counts["sent"] += 1
+            if len(tasks) < MOST_AT_ONCE:
+                tasks.add(task := asyncio.create_task(one(client)))
+                task.add_done_callback(tasks.discard)
+                sent += 1
             if at >= len(samples) * seconds / 60:
                 samples.append(_sample(system, at))
         await asyncio.gather(*tasks)
-    return counts | {"samples": [*samples, _sample(system, seconds)]}
+    samples.append(_sample(system, seconds))
+    return {"sent": sent, "failed": len(errors), "first_errors": errors[:10], "samples": samples}
 
 
 def _sample(system, at):
