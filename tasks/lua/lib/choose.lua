@@ -25,10 +25,8 @@ local function hold(job, rules, chosen, warm, cached, matched, pass)
       and available(node) and not has_room(node) and node.spec.tier <= chosen.spec.tier
       and not unsuited(job, node) then
       holding[node.id], holding[prefix], pass.held = for_node + 1, for_prefix + 1, pass.held + 1
-      if job.held_until ~= till then
-        job.held_since, job.held_until, changed_jobs[job.id] = since, till, true
-        tell(chosen.id, 'wake', {model = job.model, delay = till - now})
-      end
+      pass.hold_ends = min(pass.hold_ends or till, till)
+      if not job.held_since then job.held_since, changed_jobs[job.id] = now, true end
       return true
     end
   end

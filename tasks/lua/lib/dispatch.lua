@@ -55,6 +55,11 @@ local function serve(model, class, pass, quota, shelter)
   until not found
 end
 
+local function wake(model, delay)
+  local node = candidates(model, 'mixed')[1] or candidates(model, 'prefill')[1]
+  tell(node.id, 'wake', {model = model.id, delay = delay})
+end
+
 local function dispatch(model)
   local cap = batch_cap(model)
   for _ = 1, cap < math.huge and MOST_PREEMPTED or 0 do
@@ -69,12 +74,16 @@ local function dispatch(model)
     serve(model, 'normal', pass, math.huge)
     serve(model, 'batch', pass, cap < math.huge and cap - batching(model) or cap)
 
+    -- With no slot free, the end of a hold changes nothing.
+    if pass.hold_ends and pass.hold_ends ~= model.hold_ends and any_room(model) then
+      model.hold_ends, changed_models[model.id] = pass.hold_ends, true
+      wake(model, pass.hold_ends - now)
+    end
     if pass.skipped >= MOST_SKIPPED then
       why = 'behind'
     elseif placements_left <= 0 and any_room(model) then
       why = 'dispatching'
-      local node = candidates(model, 'mixed')[1] or candidates(model, 'prefill')[1]
-      tell(node.id, 'wake', {model = model.id, delay = 0})
+      wake(model, 0)
     elseif cap < math.huge and batching(model) >= cap then
       why = 'batch_share'
     end
