@@ -2,11 +2,13 @@
 
 import os
 import random
+import select
 from collections import Counter
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import redis
+from gevent.monkey import get_original
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
@@ -16,6 +18,18 @@ from tasks.errors import SetupError
 from tasks.settings import RedisSettings
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
+_poll = get_original("select", "poll")
+
+
+class _Pool(redis.BlockingConnectionPool):
+    def ensure_connection(self, connection: Any) -> None:
+        """redis-py's look for a closed socket goes round gevent's loop, and costs as much as a command."""
+        if connection._sock is not None:
+            poll = _poll()
+            poll.register(connection._sock, select.POLLIN)
+            if not poll.poll(0):
+                return
+        super().ensure_connection(connection)
 
 
 def redis_url(settings: RedisSettings) -> str:
@@ -63,7 +77,7 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         raise SetupError(
             "The Redis URL cannot be read. Check its port and options, and percent-encode its password."
         ) from None
-    return redis.BlockingConnectionPool(max_connections=size, timeout=10, **options)  # type: ignore[no-untyped-call]
+    return _Pool(max_connections=size, timeout=10, **options)  # type: ignore[no-untyped-call]
 
 
 def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:

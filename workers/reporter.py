@@ -16,7 +16,7 @@ from workers.transcript import Transcript
 log = get_logger(__name__)
 
 # Tokens that come within this of the last flush share the next one. First tokens and ends never wait.
-_GATHER = 0.005
+_GATHER = 0.01
 # Nobody reads these answers as they come; they are written only so that a takeover need not start over.
 _GATHER_UNWATCHED = 0.25
 _RETRY = 0.1
