@@ -64,4 +64,5 @@ async def _soak(system, seconds):
 def _sample(system, at):
     redis = system.redis.client
     megabytes = system.memory() | {"redis data": redis.info("memory")["used_memory"] / 1e6}
-    return {"minute": at / 60, "keys": redis.dbsize(), "megabytes": megabytes}
+    index = sum(redis.memory_usage(key, samples=100) or 0 for key in redis.keys("*:prefixes:*"))
+    return {"minute": at / 60, "keys": redis.dbsize(), "prefix_index_mb": index / 1e6, "megabytes": megabytes}

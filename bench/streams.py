@@ -4,13 +4,13 @@ import asyncio
 import random
 
 from bench import load, workloads
-from bench.systems import Inferq, running
+from bench.systems import Inferq, megabytes, running
 
-STREAMS, TOKENS = 2000, 20
+STREAMS, TOKENS = 2000, 10
 
 
 def streams(options):
-    with running([Inferq()], [{"slots": STREAMS // 2, "token_delay": 0.25}] * 2) as (system,):
+    with running([Inferq()], [{"slots": STREAMS // 2, "token_delay": 0.3}] * 2) as (system,):
         return {"inferq": [asyncio.run(_open_all(system, random.Random(seed))) for seed in options.seeds]}
 
 
@@ -20,13 +20,12 @@ async def _open_all(system, rng):
         sim.hold(after=2)
     requests = [load.request(workloads.words(rng, 200), TOKENS) for _ in range(STREAMS)]
     outcomes = [load.Outcome(0.0) for _ in requests]
-    web = system.family("gateway 1")[-1]
+    web, worker = system.family("gateway 1"), system.family("worker 1")
     most = {"web_mb": 0, "worker_mb": 0, "connections": 0}
 
     async def look():
         names = [client["name"] for client in system.redis.client.client_list()]
-        memory = system.memory()
-        seen = (memory["gateway 1"], memory["worker 1"], sum(name.endswith(f":{web.pid}") for name in names))
+        seen = (megabytes(web), megabytes(worker), sum(name.endswith(f":{web[-1].pid}") for name in names))
         most.update({name: max(most[name], value) for name, value in zip(most, seen, strict=True)})
         await asyncio.sleep(0.25)
 

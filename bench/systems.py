@@ -55,8 +55,7 @@ class System(ExitStack):
         return {part: sum(sum(each.cpu_times()[:4]) for each in self.family(part)) for part in self.pids}
 
     def memory(self):
-        """Resident megabytes, by part."""
-        return {part: sum(each.memory_info().rss for each in self.family(part)) / 1e6 for part in self.pids}
+        return {part: megabytes(self.family(part)) for part in self.pids}
 
     def hit_rate(self):
         stats = [sim.stats() for sim in self.engines]
@@ -95,6 +94,11 @@ class Direct:
 
     def start(self, system, gateways):
         system.urls.append(system.engines[0].url)
+
+
+def megabytes(processes):
+    """Resident, so pages that they share count for each."""
+    return sum(each.memory_info().rss for each in processes) / 1e6
 
 
 def _trouble(url):
