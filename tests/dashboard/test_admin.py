@@ -87,11 +87,16 @@ def test_a_killed_workers_answer_carries_on_and_the_timeline_shows_the_takeover(
     expect(attempts.last).to_contain_text("Took over from doomed, and carried the answer on.")
 
 
-def test_draining_a_node_ends_its_worker(page, sim, shared_cluster):
-    worker = shared_cluster.worker(shared_cluster.sim(model="other"), name="leaving")
+def test_draining_a_node_ends_its_worker(page, web, shared_cluster):
+    sim = shared_cluster.sim(model="other")
+    worker = shared_cluster.worker(sim, name="leaving", drain_timeout=120)
+    sim.hold(after=1)
+    web.submit(chat_body(model="other"))
     page.goto("/admin/nodes")
     press(page, "Drain leaving")
     expect(page.locator("main > .notice")).to_have_text("Draining leaving.")
+    expect(page.get_by_role("row", name="leaving")).to_contain_text("draining", ignore_case=True)
+    sim.release()
     assert worker.process.wait(60) == 0
     expect(page.get_by_role("link", name="leaving")).to_have_count(0)
 

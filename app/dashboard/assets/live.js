@@ -37,7 +37,8 @@ async function refreshPage() {
     try {
       const page = await fetchPage(location.href);
       for (const part of document.querySelectorAll("[data-live]")) {
-        const fresh = page.getElementById(part.id);
+        // Not part.id: in a form, that is its field named "id".
+        const fresh = page.getElementById(part.getAttribute("id"));
         if (fresh && !inUse(part)) morph(part, fresh);
       }
       document.getElementById("stale").hidden = true;
