@@ -39,8 +39,8 @@ def _bars(axes, systems, figure, logarithmic):
 
 
 def _comparison(results, panels):
-    figure = Figure(figsize=(11, 3), layout="constrained")
-    grid = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    figure = Figure(figsize=(13, 3), layout="constrained")
+    grid = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (row, name, logarithmic) in zip(grid, panels, strict=True):
         _bars(axes, results[row], name, logarithmic)
         axes.set_title(TITLES[row], fontsize=9)
