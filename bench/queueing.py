@@ -1,10 +1,12 @@
 """First-token times and cache hits under load.
 
-All systems run at the same moment, each on its own engines, so other work on the machine slows them alike.
+Systems run at the same moment, each on its own engines, so other work on the machine slows them alike.
+LiteLLM runs afterwards, since it would take the cores from the others.
 """
 
 import math
 import statistics
+from itertools import groupby
 
 from bench import load, peers, workloads
 from bench.systems import Inferq, running, together
@@ -33,7 +35,14 @@ def _measure(system, outcomes):
 
 def _race(options, rivals, engines, gateways, make_requests):
     """For each system, its figures for each seed."""
-    with running(options.chosen([Inferq(), *rivals]), engines, gateways) as systems:
+    results = {}
+    for _, heat in groupby(options.chosen([Inferq(), *rivals]), lambda each: type(each) is peers.LiteLLM):
+        results |= _heat(options, list(heat), engines, gateways, make_requests)
+    return results
+
+
+def _heat(options, contenders, engines, gateways, make_requests):
+    with running(contenders, engines, gateways) as systems:
         results = {system.name: [] for system in systems}
         for seed in options.seeds:
             requests = make_requests(seed)
