@@ -1,12 +1,11 @@
 """First-token times and cache hits under load.
 
-Systems run at the same moment, each on its own engines, so other work on the machine slows them alike.
-LiteLLM runs afterwards, since it would take the cores from the others.
+Each system has its own engines. They run in heats that leave two cores some room: a busy machine would
+measure its scheduler.
 """
 
 import math
 import statistics
-from itertools import groupby
 
 from bench import load, peers, workloads
 from bench.systems import Inferq, running, together
@@ -16,6 +15,8 @@ QUANTILES = (0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
 # Systems start this far apart, so that the same request does not reach them all in the same instant.
 _STAGGER = 0.137
 _TOO_LATE_MS = 10
+_BALANCE_HEATS = [[Inferq(), *peers.FOR_BALANCE[:-2]], peers.FOR_BALANCE[-2:]]
+_CACHE_HEATS = [[Inferq()], peers.FOR_CACHES[:2], peers.FOR_CACHES[2:]]
 
 
 def _summary(firsts):
@@ -33,11 +34,11 @@ def _measure(system, outcomes):
     return _summary(firsts) | facts | {"hits": system.hit_rate(), "least_share": min(served) / sum(served)}
 
 
-def _race(options, rivals, engines, gateways, make_requests):
+def _race(options, heats, engines, gateways, make_requests):
     """For each system, its figures for each seed."""
     results = {}
-    for _, heat in groupby(options.chosen([Inferq(), *rivals]), lambda each: type(each) is peers.LiteLLM):
-        results |= _heat(options, list(heat), engines, gateways, make_requests)
+    for heat in filter(None, map(options.chosen, heats)):
+        results |= _heat(options, heat, engines, gateways, make_requests)
     return results
 
 
@@ -67,24 +68,24 @@ def tail(options, gateways, slowdown=1):
         return workloads.heavy_tail(seed, engines, 30 * options.length)
 
     ideal = [_summary(list(workloads.ideal_first_tokens(requests(seed), engines))) for seed in options.seeds]
-    return _race(options, peers.FOR_BALANCE, engines, gateways, requests) | {"ideal queue": ideal}
+    return _race(options, _BALANCE_HEATS, engines, gateways, requests) | {"ideal queue": ideal}
 
 
 def documents(options, gateways):
     def requests(seed):
         return workloads.questions(seed, 15 * options.length)
 
-    return _race(options, peers.FOR_CACHES, workloads.document_engines(), gateways, requests)
+    return _race(options, _CACHE_HEATS, workloads.document_engines(), gateways, requests)
 
 
 def hot_prefix(options):
     def requests(seed):
         return workloads.questions(seed, 5 * options.length, documents=1, rate=50)
 
-    return _race(options, peers.FOR_CACHES, workloads.document_engines(), 2, requests)
+    return _race(options, _CACHE_HEATS, workloads.document_engines(), 2, requests)
 
 
 def mooncake(options):
     trace = workloads.read_trace(options.trace)
     engines = workloads.trace_engines(trace)
-    return _race(options, peers.FOR_CACHES, engines, 2, lambda seed: workloads.traced(seed, trace))
+    return _race(options, _CACHE_HEATS, engines, 2, lambda seed: workloads.traced(seed, trace))

@@ -4,6 +4,7 @@ import hashlib
 
 import msgspec
 
+from tasks.errors import Refusal
 from tasks.records import Limits, Priority, Record
 from tasks.store import Store
 
@@ -21,6 +22,12 @@ class ApiKey(Record):
 def key_digest(secret: str) -> str:
     """Keys are long and random, so a plain hash is enough."""
     return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def bad_key(digest: str) -> Refusal:
+    if digest != key_digest(""):
+        return Refusal(401, "invalid_api_key", "The API key is unknown or has been revoked.")
+    return Refusal(401, "missing_api_key", "Send an API key, as `Authorization: Bearer KEY` or `x-api-key`.")
 
 
 def find_key(store: Store, digest: str) -> tuple[ApiKey | None, bool]:

@@ -2,13 +2,11 @@
 
 import os
 import random
-import select
 from collections import Counter
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import redis
-from gevent.monkey import get_original
 from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
@@ -16,20 +14,15 @@ from redis.retry import Retry
 from tasks.datadir import data_dir, redis_socket
 from tasks.errors import SetupError
 from tasks.settings import RedisSettings
+from tasks.sockets import is_quiet
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
-_poll = get_original("select", "poll")
 
 
 class _Pool(redis.BlockingConnectionPool):
     def ensure_connection(self, connection: Any) -> None:
-        """redis-py's look for a closed socket goes round gevent's loop, and costs as much as a command."""
-        if connection._sock is not None:
-            poll = _poll()
-            poll.register(connection._sock, select.POLLIN)
-            if not poll.poll(0):
-                return
-        super().ensure_connection(connection)
+        if connection._sock is None or not is_quiet(connection._sock):
+            super().ensure_connection(connection)
 
 
 def redis_url(settings: RedisSettings) -> str:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from tasks.apikeys import bad_key
 from tasks.errors import Refusal
 from tasks.eventlog import Entry, read_entry
 from tasks.models import get_model, model_names
@@ -44,6 +45,8 @@ class Submission:
     job: Job
     body: bytes
     own_timeout: bool = False  # the client chose the job's timeout, so the model's does not apply
+    key: str | None = None  # the digest of its client's key, if that is still to be confirmed
+    may_use: Callable[[str], bool] = bool  # whether its client may hear of a model
 
 
 class Accepted(Record):
@@ -78,13 +81,14 @@ def submit(
                 max_waiting=max_waiting,
                 gateway=gateway,
                 own_timeout=each.own_timeout,
+                key=each.key,
             ),
         ]
     verdicts = [result_of(reply, _Verdict) for reply in store.execute(*commands)[1::2]]
     return [
         Accepted(job=verdict.job, repeated=verdict.repeated)
         if verdict.job
-        else _refusal(store, each.job, verdict)
+        else _refusal(store, each, verdict)
         for each, verdict in zip(submissions, verdicts, strict=True)
     ]
 
@@ -96,11 +100,13 @@ def unknown_model(store: Store, name: str, visible: Callable[[str], bool] = bool
     return Refusal(404, "model_not_found", f"The model {name!r} does not exist. {hint}", param="model")
 
 
-def _refusal(store: Store, job: Job, verdict: _Verdict) -> Refusal:
-    code, limit = verdict.refused or "", verdict.limit
+def _refusal(store: Store, submission: Submission, verdict: _Verdict) -> Refusal:
+    job, code, limit = submission.job, verdict.refused or "", verdict.limit
     match code:
+        case "bad_key":
+            return bad_key(submission.key or "")
         case "model_not_found":
-            return unknown_model(store, job.model)
+            return unknown_model(store, job.model, submission.may_use)
         case "unsupported_endpoint":
             return Refusal(
                 400, code, f"No engine of the model {job.model!r} serves {job.endpoint}.", param="model"

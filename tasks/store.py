@@ -2,17 +2,18 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
+import hiredis
 import msgspec
 import redis
 
 from tasks.connection import connection_pool, redis_address
 from tasks.errors import SetupError
 from tasks.keys import LAYOUT
-from tasks.scripts import script
+from tasks.scripts import scripts
 from tasks.settings import RedisSettings
 from tasks.turns import Turns
 
@@ -59,6 +60,7 @@ class Store:
         self.redis: Any = redis.Redis(connection_pool=self._pool)
         self._turns = Turns(POOL_SIZE)
         self._failed_at = 0.0
+        self._functions = True
         # Whether the last exchange met an outage.
         self.away = False
 
@@ -87,16 +89,9 @@ class Store:
         return replies
 
     def _exchange(self, commands: Sequence[Command | ScriptCall]) -> list[Any]:
-        packed = [self._command(each) if isinstance(each, ScriptCall) else each for each in commands]
         connection = self._pool.get_connection()
         try:
-            replies = _send(connection, packed)
-            if any(isinstance(reply, redis.exceptions.NoScriptError) for reply in replies):
-                names = {each.name for each in commands if isinstance(each, ScriptCall)}
-                loads = [("SCRIPT", "LOAD", script(name).source) for name in names]
-                replies = _send(connection, [*loads, *packed])
-                _raise_any(replies[: len(loads)])
-                replies = replies[len(loads) :]
+            replies = self._run(connection, commands)
             _raise_any(replies)
         except BaseException as error:
             # Replies may be left unread, or this server may have become a replica.
@@ -107,8 +102,33 @@ class Store:
             self._pool.release(connection)
         return replies
 
-    def _command(self, call: ScriptCall) -> Command:
-        return ("EVALSHA", script(call.name).sha, 0, self.prefix, os.urandom(8).hex(), call.args, *call.raw)
+    def _run(self, connection: Any, commands: Sequence[Command | ScriptCall]) -> list[Any]:
+        as_functions = self._functions
+        replies = _send(connection, map(self._command, commands))
+        if as_functions and any(_says(reply, "Function not found") for reply in replies):
+            load = ("FUNCTION", "LOAD", "REPLACE", scripts().library)
+            loaded, *replies = _send(connection, [load, *map(self._command, commands)])
+            if not _refuses_functions(loaded):
+                _raise_any([loaded])
+                return replies
+            self._functions = False
+        elif as_functions and any(_refuses_functions(each) and _says(each, "fcall") for each in replies):
+            self._functions = False
+        elif not any(isinstance(reply, redis.exceptions.NoScriptError) for reply in replies):
+            return replies
+        names = {each.name for each in commands if isinstance(each, ScriptCall)}
+        loads = [("SCRIPT", "LOAD", scripts().plain(name).source) for name in names]
+        replies = _send(connection, [*loads, *map(self._command, commands)])
+        _raise_any(replies[: len(loads)])
+        return replies[len(loads) :]
+
+    def _command(self, call: Command | ScriptCall) -> Command:
+        if not isinstance(call, ScriptCall):
+            return call
+        given = (b"0", self.prefix, os.urandom(8).hex(), call.args, *call.raw)
+        if self._functions:
+            return (b"FCALL", scripts().function(call.name), *given)
+        return (b"EVALSHA", scripts().plain(call.name).sha, *given)
 
     def dedicated_connection(self) -> Any:
         """The fourth connection, for a subscription or a blocking pop."""
@@ -152,15 +172,26 @@ def open_store(settings: RedisSettings) -> Store:
     return store
 
 
-def _send(connection: Any, commands: Sequence[Command]) -> list[Any]:
-    connection.send_packed_command(connection.pack_commands(commands), check_health=False)
+def _send(connection: Any, commands: Iterable[Command]) -> list[Any]:
+    packed = [hiredis.pack_command(tuple(each)) for each in commands]
+    connection.send_packed_command([b"".join(packed)], check_health=False)
     replies = []
-    for _ in commands:
+    for _ in packed:
         try:
             replies.append(connection.read_response())
         except redis.ResponseError as error:
             replies.append(error)
     return replies
+
+
+def _says(reply: Any, words: str) -> bool:
+    return isinstance(reply, redis.ResponseError) and words.lower() in str(reply).lower()
+
+
+def _refuses_functions(reply: Any) -> bool:
+    """By an ACL, by lacking them, or for being full."""
+    refusals = (redis.exceptions.NoPermissionError, redis.OutOfMemoryError)
+    return isinstance(reply, refusals) or _says(reply, "unknown command")
 
 
 def _raise_any(replies: Sequence[Any]) -> None:

@@ -11,6 +11,7 @@ import redis
 from gevent.event import Event
 
 from tasks.errors import SetupError
+from tasks.garbage import collect_less
 from tasks.logs import get_logger
 from tasks.store import Store
 from workers.bridge import Bridge
@@ -44,6 +45,7 @@ class Worker:
         loops = host.start()
         if self._bridge:
             loops.append(gevent.spawn(self._bridge.run))
+        collect_less()
         log.info("worker.started", worker=host.name, role=self._settings.role)
         try:
             self._serve(loops)

@@ -2,16 +2,17 @@
 
 import hmac
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, Literal, TypeVar
 
-from flask import current_app, g, request
+from flask import Response, current_app, g, request
 
 from app.api import sessions
 from app.api.errors import redis_unavailable
 from app.api.gateway import gateway
 from app.api.settings import is_loopback
 from app.intake.callers import ADMIN, Caller
-from tasks.apikeys import find_key, key_digest
+from tasks.apikeys import bad_key, find_key, key_digest
 from tasks.errors import Refusal
 
 Level = Literal["public", "key", "admin"]
@@ -29,6 +30,23 @@ def access(level: Level) -> Callable[[View], View]:
     return mark
 
 
+def only_submits(view: Callable[[], Response]) -> Callable[[], Response]:
+    """Marks a view whose one effect is to submit a job. That checks the key, so the guard may recall it."""
+
+    @wraps(view)
+    def checked() -> Response:
+        try:
+            return view()
+        except Refusal:
+            # A key that is no longer good must learn nothing else.
+            if caller().unconfirmed:
+                identify(_presented_key())
+            raise
+
+    checked.only_submits = True  # type: ignore[attr-defined]
+    return checked
+
+
 def level_of(view: object, path: str) -> Level:
     default: Level = "key" if path.startswith("/v1/") else "admin"
     return getattr(view, "access", default)
@@ -43,19 +61,21 @@ def guard() -> None:
     admin_key = gateway().settings.admin_key
     if not admin_key:
         _refuse_foreign_names()
-    level = level_of(current_app.view_functions.get(request.endpoint or ""), request.path)
+    view = current_app.view_functions.get(request.endpoint or "")
+    level = level_of(view, request.path)
     if level == "public":
         return
     if level == "admin" and not admin_key:
         g.caller = ADMIN
         return
     secret = _presented_key()
-    g.caller = (None if secret else _browser()) or identify(secret)
-    if level == "admin" and not g.caller.admin:
+    who = (None if secret else _browser()) or identify(secret, recall=hasattr(view, "only_submits"))
+    g.caller = who
+    if level == "admin" and not who.admin:
         raise Refusal(403, "admin_key_required", "This route needs the admin key.")
 
 
-def identify(secret: str) -> Caller:
+def identify(secret: str, *, recall: bool = False) -> Caller:
     """Raises a 401 unless the key is good, or the gateway has no keys at all."""
     state, digest = gateway(), key_digest(secret)
     admin_key = state.settings.admin_key
@@ -64,12 +84,13 @@ def identify(secret: str) -> Caller:
     if secret or not admin_key:
         if state.hub.redis_away:
             raise redis_unavailable()
+        if recall and (known := state.known_keys.get(digest)):
+            return known
         key, any_exists = find_key(state.store, digest)
         if key or not (admin_key or any_exists):
-            return Caller(key)
-    if secret:
-        raise Refusal(401, "invalid_api_key", "The API key is unknown or has been revoked.")
-    raise Refusal(401, "missing_api_key", "Send an API key, as `Authorization: Bearer KEY` or `x-api-key`.")
+            state.known_keys.add(digest, found := Caller(key))
+            return found
+    raise bad_key(digest)
 
 
 def signed_in() -> Caller | None:

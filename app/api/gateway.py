@@ -1,11 +1,12 @@
 """What the views of one web process share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from flask import current_app
 
 from app.api.hub import Hub
+from app.api.known_keys import KnownKeys
 from app.api.settings import GatewaySettings
 from app.intake.intake import Intake
 from tasks.store import Store
@@ -20,6 +21,7 @@ class Gateway:
     intake: Intake
     hub: Hub
     all_settings: dict[type, Any]
+    known_keys: KnownKeys = field(default_factory=KnownKeys)
 
     def settings_of(self, cls: type[S]) -> S:
         """Any class of WEB_SETTINGS in app/cli/web.py, as loaded."""

@@ -3,7 +3,7 @@
 import redis
 from flask import Blueprint, Response, request
 
-from app.api.access import caller
+from app.api.access import caller, only_submits
 from app.api.errors import error_response, json_response, redis_unavailable
 from app.api.follower import ClientGone, Follower
 from app.api.gateway import Gateway, gateway
@@ -39,6 +39,7 @@ def accept(state: Gateway, order: Order, *, watch: bool = False) -> Accepted:
     return accepted
 
 
+@only_submits
 def infer() -> Response:
     state = gateway()
     follower = _start(state)

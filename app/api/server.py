@@ -12,6 +12,7 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.workers.ggevent import GeventWorker
 
 from app.api.settings import GatewaySettings
+from tasks.garbage import collect_less
 
 # Connections beyond the open responses, so that /health and refusals get through.
 _SPARE_CONNECTIONS = 1000
@@ -23,6 +24,30 @@ _LAST_CHANCE = 0.5
 _FAREWELL = 3
 # A client that neither sends nor reads for this long, when it should, has gone.
 _STUCK_CLIENT = 120
+
+
+class _Corked:
+    """A socket that sends a response's headers with its first bytes, and so wakes the client only once."""
+
+    def __init__(self, sock: socket.socket) -> None:
+        self._sock = sock
+        self._head: bytes | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._sock, name)
+
+    def sendall(self, data: bytes) -> None:
+        if self._head is None and not data.startswith(b"HTTP/1.1 1"):
+            self._head = data
+        elif self._head:
+            head, self._head = self._head, b""
+            self._sock.sendall(head + data)
+        else:
+            self._sock.sendall(data)
+
+    def flush(self) -> None:
+        if self._head:
+            self.sendall(b"")
 
 
 class Worker(GeventWorker):  # type: ignore[misc]
@@ -46,7 +71,11 @@ class Worker(GeventWorker):  # type: ignore[misc]
 
     def handle_request(self, listener_name: Any, req: Any, sock: socket.socket, addr: Any) -> None:
         sock.settimeout(_STUCK_CLIENT)
-        super().handle_request(listener_name, req, sock, addr)
+        corked = _Corked(sock)
+        try:
+            super().handle_request(listener_name, req, corked, addr)
+        finally:
+            corked.flush()
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         super().handle_exit(sig, frame)
@@ -76,7 +105,9 @@ class _Server(BaseApplication):  # type: ignore[misc]
                 self.cfg.set(name, value)
 
     def load(self) -> Any:
-        return self._make_app()
+        app = self._make_app()
+        collect_less()
+        return app
 
 
 def stream_capacity(settings: GatewaySettings) -> int:
@@ -104,6 +135,7 @@ def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
         "worker_class": f"{__name__}.Worker",
         "worker_connections": stream_capacity(settings) + _SPARE_CONNECTIONS,
         "backlog": 4096,
+        "sendfile": False,  # it would overtake the corked headers
         "keepalive": _IDLE_SECONDS,
         "graceful_timeout": settings.web_drain_timeout + _FAREWELL,
         "control_socket_disable": True,

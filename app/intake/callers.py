@@ -10,6 +10,7 @@ from tasks.records import DEFAULT_OWNER, PRIORITIES, Priority
 @dataclass(frozen=True)
 class Caller:
     key: ApiKey | None = None  # None: the admin, or anybody while the gateway has no keys
+    unconfirmed: str | None = None  # the digest of what it sent, if that was recognised without asking Redis
 
     @property
     def admin(self) -> bool:

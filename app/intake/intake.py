@@ -114,7 +114,7 @@ class Intake:
             job.digest = _digest(
                 [job.kind, job.endpoint, body, order.priority, order.webhook_url, order.metadata]
             )
-        return Submission(job, order.raw, own_timeout=order.timeout is not None)
+        return Submission(job, order.raw, order.timeout is not None, caller.unconfirmed, caller.may_use)
 
     def retry(self, job: Job, caller: Caller) -> Job:
         """Run an ended job's request again, as a new /v1/jobs job of the same key."""

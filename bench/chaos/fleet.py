@@ -86,7 +86,7 @@ class Fleet:
                     )
                 clients = self._server.client.client_list()
                 return any(
-                    each["name"].endswith(f":{process.process.pid}") and "evalsha" in each["cmd"]
+                    each["name"].endswith(f":{process.process.pid}") and "fcall" in each["cmd"]
                     for each in clients
                 )
             return False

@@ -11,8 +11,8 @@ local expiry, at = call('PEXPIRETIME', key), FIRST_RAW
 for _, name in ipairs({'output', 'failures'}) do
   local file, gain = batch[name], args[name]
   for _ = 1, gain.chunks do
-    call('HSET', P .. 'chunks:' .. file.id, file.chunks or 0, ARGV[at])
-    file.chunks, file.stored, at = (file.chunks or 0) + 1, (file.stored or 0) + #ARGV[at], at + 1
+    call('HSET', P .. 'chunks:' .. file.id, file.chunks or 0, argv[at])
+    file.chunks, file.stored, at = (file.chunks or 0) + 1, (file.stored or 0) + #argv[at], at + 1
   end
   if gain.chunks > 0 then
     file.size = (file.size or 0) + gain.size

@@ -8,13 +8,13 @@ local LARGEST_FRAME = 65536
 
 local function append(job, report, first)
   local key, last, size = P .. 'log:' .. job.id, first + report.count - 1, 0
-  for from = first, last, 1000 do call('RPUSH', key, unpack(ARGV, from, min(from + 999, last))) end
+  for from = first, last, 1000 do call('RPUSH', key, unpack(argv, from, min(from + 999, last))) end
   if not job.watchers then return end
-  for i = first, last do size = size + #ARGV[i] end
+  for i = first, last do size = size + #argv[i] end
   if size > LARGEST_FRAME then
     frame(job, report.offset + report.count, 0)
   else
-    frame(job, report.offset, report.count, table.concat(ARGV, '\n', first, last))
+    frame(job, report.offset, report.count, table.concat(argv, '\n', first, last))
   end
 end
 

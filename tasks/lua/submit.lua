@@ -1,5 +1,5 @@
 -- Records a job, whose body is already stored, and queues it. The one script that a full Redis refuses.
--- args: job, rules, max_waiting, gateway?, own_timeout? (the client chose it)
+-- args: job, rules, max_waiting, gateway?, own_timeout? (the client chose it), key? (a digest to confirm)
 -- result: {job, repeated?} or {refused, ...}
 
 local job = args.job
@@ -23,8 +23,15 @@ local function resolve(name)
   return math.random() * 100 < alias.percent and alias.model or alias.previous
 end
 
+local function key_holds()
+  local key = decoded(call('HGET', P .. 'keys', args.key))
+  if key then return key.id == job.owner and not key.revoked end
+  return job.owner == 'default' and call('EXISTS', P .. 'keys') == 0
+end
+
 if args.gateway then hear_gateway(args.gateway) end
 if get_job(job.id) then return join(get_job(job.id)) end
+if args.key and not key_holds() then return refuse('bad_key', {}) end
 
 local earlier = job.idempotency and call('GET', P .. 'idempotency:' .. job.idempotency)
 earlier = earlier and get_job(earlier)

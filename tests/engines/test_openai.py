@@ -300,11 +300,11 @@ def test_a_wrong_key_or_a_lost_model_is_the_nodes_fault_and_no_key_shows(sims):
 def test_events_are_read_however_the_bytes_are_cut(size):
     raw = b': ping\r\n\r\nevent: a\r\ndata: {"x":\r\ndata:1}\r\n\r\nid: 4\ndata: caf\xc3\xa9\n\ndata: [DONE]'
     blocks = (raw[at : at + size] for at in range(0, len(raw), size))
-    events = list(sse.read_events(lambda _: next(blocks, b"")))
+    events = list(sse.read_events(lambda: next(blocks, b"")))
     assert events == [("a", b'{"x":\n1}'), (None, "café".encode()), (None, b"[DONE]")]
 
 
 @pytest.mark.parametrize("block", [b"x" * 65536, b"data: " + b"x" * 65536 + b"\n"], ids=["line", "lines"])
 def test_an_endless_event_is_cut_off(block):
     with pytest.raises(Fault, match="larger than"):
-        list(sse.read_events(lambda _: block))
+        list(sse.read_events(lambda: block))

@@ -3,7 +3,6 @@
 Two lines of the scripts are swapped, so that a test sets the time and the random numbers repeat.
 """
 
-import hashlib
 import itertools
 import json
 import time
@@ -33,17 +32,17 @@ BEAT = 500
 
 
 @cache
-def steered(name):
-    source = scripts.script(name).source
+def steered():
+    source = scripts.scripts().shared
     for line, replacement in SWAPS.items():
         assert source.count(line) == 1
         source = source.replace(line, replacement)
-    return scripts.Script(source, hashlib.sha1(source.encode()).hexdigest())
+    return scripts.Scripts(source, scripts.scripts().bodies)
 
 
 @contextmanager
 def open_rig(store):
-    with mock.patch("tasks.store.script", steered):
+    with mock.patch("tasks.store.scripts", steered):
         yield Rig(store)
 
 

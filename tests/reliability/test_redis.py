@@ -138,7 +138,7 @@ def test_an_emptied_redis_ends_open_requests_and_nodes_register_again(stack):
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(web.chat, sim={"hold": 4})
         until(lambda: sim.stats()["held"] == 2)
-        server.client.pipeline().flushall().script_flush().execute()
+        server.client.pipeline().flushall().function_flush().execute()
     assert_refused(whole.result(), "job_lost")
     with pytest.raises(openai.APIError, match="emptied"):
         reading.finish()

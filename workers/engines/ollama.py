@@ -116,7 +116,7 @@ class OllamaEngine(OpenAIEngine):
 
         writer = chunks.ChunkWriter(call, int(time.time()))
         with self.post("/api/generate", raw, headers) as response:
-            for line in filter(None, read_lines(response.read1)):
+            for line in filter(None, read_lines(response.read)):
                 event = self.checked(line, call.endpoint, None)
                 if event.get("response"):
                     yield Output(writer.text(event["response"]))

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 
 import msgspec
-from urllib3 import BaseHTTPResponse
 
 from tasks.engine import (
     CHAT,
@@ -30,11 +29,13 @@ from tasks.engine import (
 from tasks.errors import SetupError
 from workers.engines import failures, resume
 from workers.engines.facts import nested, objects, positive, text_labels
+from workers.engines.response import Response
 from workers.engines.sse import read_events
-from workers.engines.transport import Reply, Transport, read_all, release
+from workers.engines.transport import Reply, Transport, read_all
 
 HEALTH_TIMEOUT = 30.0  # a backstop: the worker has its own deadline for probes
 PROBE_TIMEOUT = 3.0
+LAST_BYTES_WAIT = 0.05
 LAST_EVENTS = frozenset({"message_stop", "response.completed", "response.incomplete"})
 ERROR_EVENTS = ("error", "response.failed", "response.error")
 BROKEN_FINISHES = ("abort", "error")
@@ -198,7 +199,7 @@ class OpenAIEngine:
         return self.exchange(call.endpoint, self.request_body(call), self.request_headers(call))
 
     @contextmanager
-    def post(self, route: str, body: Json, headers: dict[str, str]) -> Iterator[BaseHTTPResponse]:
+    def post(self, route: str, body: Json, headers: dict[str, str]) -> Iterator[Response]:
         with self.http.open("POST", route, body, headers) as response:
             if response.status != 200:
                 text = self.http.scrub(read_all(response).decode(errors="replace"))
@@ -209,18 +210,18 @@ class OpenAIEngine:
         """POST a body, and yield the events or the whole answer that comes back."""
         with self.post(route, body, headers) as response:
             if "event-stream" in response.headers.get("content-type", ""):
-                for event, raw in read_events(response.read1):
+                for event, raw in read_events(response.read):
                     if raw == b"[DONE]":
-                        return release(response)
+                        return response.finish(LAST_BYTES_WAIT)
                     if raw:
                         yield Output(self.checked(raw, route, event), False, event)
                     if event in LAST_EVENTS:
-                        return release(response)
+                        return response.finish(LAST_BYTES_WAIT)
                 return None
             raw = read_all(response)
         if raw.lstrip().startswith((b"data:", b"event:")):  # a stream under the wrong content type
             blocks = iter([raw])
-            for event, data in read_events(lambda _: next(blocks, b"")):
+            for event, data in read_events(lambda: next(blocks, b"")):
                 if data and data != b"[DONE]":
                     yield Output(self.checked(data, route, event), False, event)
         else:

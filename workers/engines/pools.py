@@ -1,43 +1,58 @@
-"""urllib3's connection pools, made to tell a reused connection from a new one."""
+"""The connections to one engine. urllib3 dials them, with its TLS and proxies; idle ones are kept here."""
 
 import ipaddress
 import socket
 import time
-from contextvars import ContextVar
+from collections import deque
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 from urllib.request import getproxies, proxy_bypass
 
 import urllib3
-from urllib3.connection import HTTPConnection
-from urllib3.exceptions import HTTPError, NewConnectionError
+from urllib3.exceptions import HTTPError
 
 from tasks.errors import SetupError
+from tasks.sockets import is_quiet
 
+CONNECT_TIMEOUT = 5.0
 IDLE_CONNECTIONS = 1024  # kept for reuse; any number may be open at once
 MAX_IDLE = 60.0  # seconds; a NAT may forget a quiet connection without a word
 
-# Both are about the current greenlet's request.
-must_dial: ContextVar[bool] = ContextVar("must_dial", default=False)
-reused: ContextVar[bool] = ContextVar("reused", default=False)
 
+class Pool:
+    """`dial` raises an OSError or urllib3's HTTPError."""
 
-class _Pool(urllib3.HTTPConnectionPool):
-    def _get_conn(self, timeout: float | None = None) -> Any:
-        connection: Any = super()._get_conn(timeout)
-        if must_dial.get() or time.monotonic() - getattr(connection, "idle_since", 0) > MAX_IDLE:
-            connection.close()
-        reused.set(not connection.is_closed)
-        return connection
+    def __init__(
+        self, dial: Callable[[], socket.socket], proxy_headers: dict[str, str] | None = None
+    ) -> None:
+        self.dial = dial
+        self.proxy_headers = proxy_headers  # None unless requests go to a proxy as they are, not in a tunnel
+        self._idle: deque[tuple[socket.socket, float]] = deque()
+        self._closed = False
 
-    def _put_conn(self, conn: Any) -> None:
-        if conn is not None:
-            conn.idle_since = time.monotonic()
-        super()._put_conn(conn)
+    def take(self) -> socket.socket | None:
+        """An idle connection that seems alive."""
+        while True:
+            try:
+                sock, since = self._idle.pop()
+            except IndexError:
+                return None
+            if time.monotonic() - since <= MAX_IDLE and is_quiet(sock):
+                return sock
+            sock.close()
 
+    def put(self, sock: socket.socket) -> None:
+        if self._closed or len(self._idle) >= IDLE_CONNECTIONS:
+            sock.close()
+        else:
+            self._idle.append((sock, time.monotonic()))
 
-class _TlsPool(_Pool, urllib3.HTTPSConnectionPool):
-    pass
+    def close(self) -> None:
+        self._closed = True
+        while sock := self.take():
+            sock.close()
 
 
 def is_local(host: str) -> bool:
@@ -47,9 +62,9 @@ def is_local(host: str) -> bool:
         return "." not in host or host.endswith((".local", ".localhost", ".internal", ".svc"))
 
 
-def tcp_pool(scheme: str, host: str, port: int | None) -> urllib3.HTTPConnectionPool:
+def tcp_pool(scheme: str, host: str, port: int | None) -> Pool:
     options: dict[str, Any] = {
-        "maxsize": IDLE_CONNECTIONS,
+        "timeout": CONNECT_TIMEOUT,
         "socket_options": [
             (socket.IPPROTO_TCP, socket.TCP_NODELAY, 1),
             (socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1),
@@ -63,21 +78,30 @@ def tcp_pool(scheme: str, host: str, port: int | None) -> urllib3.HTTPConnection
             manager = urllib3.ProxyManager(address.url, proxy_headers=login, **options)
         except HTTPError:
             raise SetupError(f"{scheme.upper()}_PROXY is not an http:// or https:// address.") from None
-    manager.pool_classes_by_scheme = {"http": _Pool, "https": _TlsPool}
-    return manager.connection_from_host(host, port, scheme)
+    source = manager.connection_from_host(host, port, scheme)
+    dial = partial(_dial_tcp, source, tunnel=bool(proxy) and scheme == "https")
+    return Pool(dial, dict(source.proxy_headers) if proxy and scheme == "http" else None)
 
 
-def unix_pool(path: str) -> urllib3.HTTPConnectionPool:
-    class Connection(HTTPConnection):
-        def _new_conn(self) -> socket.socket:
-            sock = socket.socket(socket.AF_UNIX)
-            try:
-                sock.connect(path)
-            except OSError as error:
-                sock.close()
-                raise NewConnectionError(self, "no such socket") from error
-            return sock
+def _dial_tcp(source: Any, *, tunnel: bool) -> socket.socket:
+    connection = source._new_conn()
+    try:
+        source._prepare_proxy(connection) if tunnel else connection.connect()
+    except BaseException:
+        connection.close()
+        raise
+    sock: socket.socket = connection.sock
+    return sock
 
-    pool = _Pool("localhost", maxsize=IDLE_CONNECTIONS)
-    pool.ConnectionCls = Connection
-    return pool
+
+def unix_pool(path: str) -> Pool:
+    def dial() -> socket.socket:
+        sock = socket.socket(socket.AF_UNIX)
+        try:
+            sock.connect(path)
+        except BaseException:
+            sock.close()
+            raise
+        return sock
+
+    return Pool(dial)

@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator
 from tasks.engine import Fault
 
 MAX_EVENT = 32 << 20
-READ_SIZE = 1 << 16
 
 
-def read_events(read: Callable[[int], bytes]) -> Iterator[tuple[str | None, bytes]]:
+def read_events(read: Callable[[], bytes]) -> Iterator[tuple[str | None, bytes]]:
     """Each event's name and data. `read` returns what has arrived, and nothing at the end."""
     name: str | None = None
     data: list[bytes] = []
@@ -29,9 +28,9 @@ def read_events(read: Callable[[int], bytes]) -> Iterator[tuple[str | None, byte
             name, data = "error", [line[6:].strip()]
 
 
-def read_lines(read: Callable[[int], bytes]) -> Iterator[bytes]:
+def read_lines(read: Callable[[], bytes]) -> Iterator[bytes]:
     partial = bytearray()
-    while block := read(READ_SIZE):
+    while block := read():
         *lines, rest = block.split(b"\n")
         if partial and lines:
             lines[0] = bytes(partial) + lines[0]

@@ -1,24 +1,25 @@
 """Pooled HTTP to one engine, at an `http://`, `https://` or `unix:///path` address."""
 
 import re
+import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import msgspec
 import urllib3
-from urllib3.exceptions import HTTPError, ProtocolError, ReadTimeoutError
+from urllib3.exceptions import HTTPError
 
 from tasks.engine import Died, Fault, Unreachable
 from tasks.errors import SetupError
 from workers.engines import pools
+from workers.engines.response import Malformed, Response
 
-CONNECT_TIMEOUT = 5.0
 CONTROL_TIMEOUT = 10.0
 MAX_BODY = 256 << 20
-READ_SIZE = 1 << 16
+_IN_URLS = "/?%:@!$&'()*+,;=[]"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,11 @@ class Transport:
             raise SetupError("The engine's API key holds a line break or a character outside ASCII.")
 
         self.host = parts.hostname or "localhost"
-        self.headers = {"content-type": "application/json", "user-agent": "inferq"}
+        self.headers = {
+            "content-type": "application/json",
+            "user-agent": "inferq",
+            "accept-encoding": "identity",
+        }
         if parts.username:
             login = unquote(f"{parts.username}:{parts.password or ''}")
             self.headers |= urllib3.make_headers(basic_auth=login)
@@ -61,18 +66,21 @@ class Transport:
             self.headers["authorization"] = f"Bearer {api_key}"
         self.api_key = api_key
         self._secrets = [secret for secret in (api_key, unquote(parts.password or "")) if secret]
-        self._query = parts.query
+        self._query = quote(parts.query, _IN_URLS)
         self._origin = ""  # set where a plain proxy needs absolute URLs
 
         if parts.scheme == "unix":
             self.name, path = url, ""
+            self.headers["host"] = self.host
             self._pool = pools.unix_pool(parts.path)
         elif parts.scheme in ("http", "https") and parts.hostname:
             self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-            path = parts.path.rstrip("/")
+            path = quote(parts.path.rstrip("/"), _IN_URLS)
+            self.headers["host"] = _host_header(self.host, port)
             self._pool = pools.tcp_pool(parts.scheme, self.host, port)
-            if self._pool.proxy and parts.scheme == "http":
-                self._origin = self.name
+            if self._pool.proxy_headers is not None:
+                self._origin = f"http://{self.headers['host']}"
+                self.headers |= self._pool.proxy_headers
         else:
             raise SetupError("An engine's URL must start with http://, https:// or grpc:// and name a host.")
 
@@ -102,53 +110,49 @@ class Transport:
         body: Any = None,
         headers: Mapping[str, str] | None = None,
         timeout: float | None = None,
-    ) -> Iterator[urllib3.BaseHTTPResponse]:
+    ) -> Iterator[Response]:
         """The response, unread. Leaving before its end closes the socket, which cancels the request."""
-        payload = None if body is None else msgspec.json.encode(body)
-        response = self._send(method, route, payload, {**(headers or {}), **self.headers}, timeout)
+        sock, response = self._send(route, self._request(method, route, body, headers or {}), timeout)
         try:
             yield response
-        except ReadTimeoutError:
+        except TimeoutError:
             raise Fault(f"The engine at {self.name} stopped in the middle of its answer.") from None
-        except (HTTPError, OSError):
+        except OSError:
             raise Died(f"The connection to the engine at {self.name} broke in mid-answer.") from None
         finally:
-            # A response that was read to its end has already given its connection back.
             response.close()
-            response.release_conn()
+            self._pool.put(sock) if response.reusable else sock.close()
 
-    def _send(
-        self, method: str, route: str, payload: bytes | None, headers: dict[str, str], timeout: float | None
-    ) -> urllib3.BaseHTTPResponse:
+    def _request(self, method: str, route: str, body: Any, headers: Mapping[str, str]) -> bytes:
+        payload = b"" if body is None else msgspec.json.encode(body)
+        lines = [f"{method} {self._target(route)} HTTP/1.1"]
+        lines += map(": ".join, {**headers, **self.headers}.items())
+        if method != "GET":
+            lines.append(f"content-length: {len(payload)}")
+        if not "".join(lines).isprintable():
+            raise Fault("A header for the engine holds a control character.")
+        return "\r\n".join(lines).encode() + b"\r\n\r\n" + payload
+
+    def _send(self, route: str, request: bytes, timeout: float | None) -> tuple[socket.socket, Response]:
         broken = Died(f"The engine at {self.name} closed the connection without an answer.")
-        resent = False
+        idle, resent = self._pool.take(), False
         while True:
-            pools.must_dial.set(resent)
             try:
-                return self._pool.urlopen(
-                    method,
-                    self._target(route),
-                    body=payload,
-                    headers=headers,
-                    timeout=urllib3.Timeout(connect=CONNECT_TIMEOUT, read=timeout),
-                    retries=False,
-                    redirect=False,
-                    assert_same_host=False,
-                    preload_content=False,
-                    decode_content=False,
-                )
-            except ReadTimeoutError:
-                raise Fault(f"The engine at {self.name} did not answer {route} in time.") from None
+                sock = idle or self._pool.dial()
             except (HTTPError, OSError) as error:
-                hung_up = isinstance(error, ProtocolError | urllib3.exceptions.SSLError)
-                if hung_up and pools.reused.get():
-                    # The engine closed an idle connection just as it was reused.
-                    resent = True
-                    continue
                 # If the engine has gone since the first try, this very request may have killed it.
-                if resent or isinstance(error, ProtocolError):
+                if resent:
                     raise broken from None
                 raise Unreachable(f"Cannot reach the engine at {self.name}: {_cause(error)}.") from None
+            try:
+                return sock, _exchange(sock, request, timeout)
+            except TimeoutError:
+                raise Fault(f"The engine at {self.name} did not answer {route} in time.") from None
+            except OSError as error:
+                if not idle or isinstance(error, Malformed):
+                    raise broken from None
+                # The engine closed an idle connection just as it was reused.
+                idle, resent = None, True
 
     def ask(self, method: str, route: str, body: Any = None, timeout: float = CONTROL_TIMEOUT) -> Reply:
         """A short exchange, whatever its status."""
@@ -162,9 +166,23 @@ class Transport:
         self._pool.close()
 
 
-def read_all(response: urllib3.BaseHTTPResponse, limit: int = MAX_BODY) -> bytes:
+def _exchange(sock: socket.socket, request: bytes, timeout: float | None) -> Response:
+    try:
+        sock.settimeout(timeout)
+        # An engine may refuse a large body, and hang up, before it has read all of it.
+        with suppress(BrokenPipeError, ConnectionResetError):
+            sock.sendall(request)
+        response = Response(sock)
+        response.read_head()
+    except BaseException:
+        sock.close()
+        raise
+    return response
+
+
+def read_all(response: Response, limit: int = MAX_BODY) -> bytes:
     parts, size = [], 0
-    while part := response.read(1 << 20):
+    while part := response.read():
         size += len(part)
         if size > limit:
             raise Fault(f"The engine's answer is larger than {limit >> 20} MiB.")
@@ -172,13 +190,12 @@ def read_all(response: urllib3.BaseHTTPResponse, limit: int = MAX_BODY) -> bytes
     return b"".join(parts)
 
 
-def release(response: urllib3.BaseHTTPResponse) -> None:
-    """Read the few bytes that follow a stream's last event, so that its connection can be used again."""
-    sock = getattr(response.connection, "sock", None)
-    if sock is not None:
-        with suppress(HTTPError, OSError):
-            sock.settimeout(0.05)
-            response.read(READ_SIZE)
+def _host_header(host: str, port: int | None) -> str:
+    try:
+        name = f"[{host.partition('%')[0]}]" if ":" in host else host.encode("idna").decode()
+    except UnicodeError:
+        raise SetupError("The engine's URL has a malformed host or port.") from None
+    return f"{name}:{port}" if port else name
 
 
 def _cause(error: BaseException) -> str:

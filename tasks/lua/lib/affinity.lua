@@ -5,8 +5,6 @@
 local INDEX_SIZE, INDEX_TTL = 50000, 3600000
 local HOLDERS = 6
 
-local prefix_lookups = {}
-
 -- There are two generations; when the new one is full, the old one is dropped.
 local function look_up(job)
   if prefix_lookups[job.id] then return prefix_lookups[job.id] end

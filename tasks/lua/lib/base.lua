@@ -1,28 +1,32 @@
 -- What every script starts with. tasks/keys.py lists the keys; tasks/records.py describes the records.
--- ARGV: the key prefix, a nonce, the arguments as JSON, then any raw values. Times are Redis's, in ms.
+-- argv: the key prefix, a nonce, the arguments as JSON, then any raw values. Times are Redis's, in ms.
 
-local LAYOUT = 1
-local P, nonce, args = ARGV[1], ARGV[2], cjson.decode(ARGV[3])
+local LAYOUT = '1'
 local FIRST_RAW = 4
 local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
 
-local layout = call('GET', P .. 'layout')
-if not layout then
-  call('SET', P .. 'layout', LAYOUT)
-elseif layout ~= tostring(LAYOUT) then
-  return redis.error_reply('LAYOUT ' .. layout)
-end
-
-local time = call('TIME')
-local now = time[1] * 1000 + floor(time[2] / 1000)
-math.randomseed(tonumber(nonce:sub(1, 7), 16))
-
+-- The library outlives a call, so all that a script changes is declared here, and `begin` starts it afresh.
+local argv, P, nonce, args, now, ids_made, placements_left
 -- Records are read once a script, changed in place and marked; `commit` writes the marked ones.
-local jobs, nodes, models = {}, {}, {}
-local changed_jobs, changed_nodes, changed_models = {}, {}, {}
--- Models that may have something to dispatch before the script ends.
-local stirred = {}
-local counts = {}
+local jobs, nodes, models, changed_jobs, changed_nodes, changed_models, ended_jobs
+-- Models that may have something to dispatch before the script ends, and nodes set aside for a large job.
+local stirred, reserved
+-- Statistics to add, and lines for each gateway, both written as the script ends.
+local counts, frames
+-- These only spare a script reading something twice.
+local running_on, held_on, candidate_lists, prefix_lookups
+
+local MOST_PLACED = 24
+
+local function begin(given)
+  argv, P, nonce, args = given, given[1], given[2], cjson.decode(given[3])
+  local time = call('TIME')
+  now, ids_made, placements_left = time[1] * 1000 + floor(time[2] / 1000), 0, MOST_PLACED
+  math.randomseed(tonumber(nonce:sub(1, 7), 16))
+  jobs, nodes, models, changed_jobs, changed_nodes, changed_models, ended_jobs = {}, {}, {}, {}, {}, {}, {}
+  stirred, reserved, counts, frames = {}, {}, {}, {}
+  running_on, held_on, candidate_lists, prefix_lookups = {}, {}, {}, {}
+end
 
 local function decoded(text)
   return text and cjson.decode(text)
@@ -71,7 +75,6 @@ local function or_nil(list)
   return #list > 0 and list or nil
 end
 
-local ids_made = 0
 local function new_id()
   ids_made = ids_made + 1
   return redis.sha1hex(nonce .. now .. ids_made):sub(1, 24)

@@ -37,3 +37,14 @@ local function commit(result, raw)
   if result == nil then result = cjson.null end
   return {cjson.encode(result), raw}
 end
+
+local function run_script(main, given)
+  begin(given)
+  local layout = call('GET', P .. 'layout')
+  if not layout then
+    call('SET', P .. 'layout', LAYOUT)
+  elseif layout ~= LAYOUT then
+    return redis.error_reply('LAYOUT ' .. layout)
+  end
+  return commit(main())
+end

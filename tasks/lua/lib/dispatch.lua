@@ -1,9 +1,6 @@
 -- Pairs waiting jobs with free slots. Its work is bounded; what is left over goes on after a wake-up.
 
 local MOST_SKIPPED, MOST_PREEMPTED = 16, 4
-local placements_left = 24
--- Nodes that are set aside for a large job, whichever of their models is being dispatched.
-local reserved = {}
 
 local function any_room(model)
   return #candidates(model, 'mixed') > 0 or (#candidates(model, 'prefill') > 0 and #candidates(model, 'decode') > 0)

@@ -5,7 +5,6 @@ local BLAMELESS = {drained = true, preempted = true, busy = true, unreachable = 
 local CRASHES = {node_lost = true, engine_died = true, stalled = true}
 -- A job that makes some progress each time still stops after this many times its attempts.
 local FAULTS_FACTOR = 4
-local ended_jobs = {}
 
 local function finish(job, status, failure, reporter)
   local last = call('LINDEX', P .. 'log:' .. job.id, -1)

@@ -25,9 +25,7 @@ local function chore(actor, kwargs)
   call('RPUSH', queue, id)
 end
 
--- Lines for each gateway, published once as the script ends. tasks/eventlog.py reads the frames.
-local frames = {}
-
+-- tasks/eventlog.py reads the frames.
 local function frame(job, offset, size, text)
   for _, gateway in ipairs(job.watchers or {}) do
     local lines = frames[gateway] or {}

@@ -12,9 +12,7 @@ local function policy_of(model, role)
   return role == 'decode' and general == 'cache_aware' and 'least_loaded' or general
 end
 
--- Load is always read from the set of live attempts. These only spare a script reading it twice.
-local running_on, held_on, candidate_lists = {}, {}, {}
-
+-- Load is always read from the set of live attempts.
 local function running(node)
   running_on[node.id] = running_on[node.id] or call('HLEN', P .. 'live:' .. node.id)
   return running_on[node.id]
