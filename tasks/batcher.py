@@ -2,11 +2,19 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+
+class _Call(Generic[T, R]):
+    __slots__ = ("error", "item", "result")
+    result: R
+
+    def __init__(self, item: T) -> None:
+        self.item = item
+        self.error: Exception | None = None
 
 
 class Batcher(Generic[T, R]):
@@ -14,20 +22,22 @@ class Batcher(Generic[T, R]):
 
     def __init__(self, send: Callable[[Sequence[T]], Sequence[R]]) -> None:
         self._send = send
-        self._waiting: list[tuple[T, Future[R]]] = []
+        self._waiting: list[_Call[T, R]] = []
         self._sending = threading.Lock()
 
     def __call__(self, item: T) -> R:
-        future: Future[R] = Future()
-        self._waiting.append((item, future))
+        call: _Call[T, R] = _Call(item)
+        self._waiting.append(call)
         with self._sending:
-            if not future.done():
+            if not (call.error or hasattr(call, "result")):
                 batch = self._waiting[:]
                 del self._waiting[: len(batch)]
                 try:
-                    for (_, each), result in zip(batch, self._send([i for i, _ in batch]), strict=True):
-                        each.set_result(result)
+                    for each, result in zip(batch, self._send([each.item for each in batch]), strict=True):
+                        each.result = result
                 except Exception as error:
-                    for _, each in batch:
-                        each.set_exception(error)
-        return future.result()
+                    for each in batch:
+                        each.error = error
+        if call.error:
+            raise call.error
+        return call.result

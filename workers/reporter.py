@@ -15,8 +15,9 @@ from workers.transcript import Transcript
 
 log = get_logger(__name__)
 
-# Tokens that come within this of the last flush share the next one. First tokens and ends never wait.
-_GATHER = 0.01
+# Tokens that come soon after a flush share the next one. First tokens and ends never wait. Two tokens of
+# a stream cost Redis and its gateway no more than one, so with many streams the wait is longer.
+_LEAST_GATHER, _GATHER_A_STREAM, _MOST_GATHER = 0.01, 0.0007, 0.04
 # Nobody reads these answers as they come; they are written only so that a takeover need not start over.
 _GATHER_UNWATCHED = 0.25
 _RETRY = 0.1
@@ -47,7 +48,7 @@ class Reporter:
         self._due: dict[Outbox, float] = {}
         self._wake = Event()
         self._next = float("inf")
-        self._last_flush = 0.0
+        self._gathered_at = 0.0
 
     def post(self, outbox: Outbox, *, urgent: bool = False) -> None:
         """Have what is new in the outbox written."""
@@ -56,7 +57,7 @@ class Reporter:
         elif outbox in self._due:
             return
         else:
-            due = self._last_flush + _GATHER if outbox.watched else time.monotonic() + _GATHER_UNWATCHED
+            due = self._gathered_at if outbox.watched else time.monotonic() + _GATHER_UNWATCHED
         self._due[outbox] = due
         if due < self._next:
             self._next = due
@@ -72,7 +73,7 @@ class Reporter:
                 self._flush(self._take())
 
     def _take(self) -> list[Outbox]:
-        soon, endings = time.monotonic() + _GATHER, 0
+        soon, endings = time.monotonic() + _LEAST_GATHER, 0
         taken: list[Outbox] = []
         for outbox, due in list(self._due.items()):
             if outbox.over.is_set():
@@ -86,7 +87,8 @@ class Reporter:
     def _flush(self, outboxes: list[Outbox]) -> None:
         if not outboxes:
             return
-        self._last_flush = time.monotonic()
+        gather = min(max(_LEAST_GATHER, _GATHER_A_STREAM * len(outboxes)), _MOST_GATHER)
+        self._gathered_at = max(self._gathered_at, time.monotonic() + gather)
         reports: list[Report] = []
         lines: list[bytes] = []
         for outbox in outboxes:

@@ -11,8 +11,8 @@ import redis
 from gevent.event import Event
 
 from tasks.errors import SetupError
-from tasks.garbage import collect_less
 from tasks.logs import get_logger
+from tasks.memory import tune_memory
 from tasks.store import Store
 from workers.bridge import Bridge
 from workers.builtin.settings import BuiltinSettings
@@ -45,7 +45,7 @@ class Worker:
         loops = host.start()
         if self._bridge:
             loops.append(gevent.spawn(self._bridge.run))
-        collect_less()
+        tune_memory()
         log.info("worker.started", worker=host.name, role=self._settings.role)
         try:
             self._serve(loops)

@@ -12,7 +12,7 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.workers.ggevent import GeventWorker
 
 from app.api.settings import GatewaySettings
-from tasks.garbage import collect_less
+from tasks.memory import tune_memory
 
 # Connections beyond the open responses, so that /health and refusals get through.
 _SPARE_CONNECTIONS = 1000
@@ -106,7 +106,7 @@ class _Server(BaseApplication):  # type: ignore[misc]
 
     def load(self) -> Any:
         app = self._make_app()
-        collect_less()
+        tune_memory()
         return app
 
 

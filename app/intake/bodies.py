@@ -55,9 +55,17 @@ def parse_object(raw: bytes) -> Json:
         raise Refusal(400, "invalid_json", f"The body is not valid JSON: {cause}.") from None
     if not isinstance(value, dict):
         raise Refusal(400, "invalid_json", "The body must be a JSON object.")
-    if raw.count(b"[") + raw.count(b"{") > MOST_DEPTH and _deeper_than(value, MOST_DEPTH):
+    if _count(raw, b"[") + _count(raw, b"{") > MOST_DEPTH and _deeper_than(value, MOST_DEPTH):
         raise too_deep
     return value
+
+
+def _count(raw: bytes, byte: bytes) -> int:
+    """Up to one more than MOST_DEPTH. On a long text, `find` is many times faster than `count`."""
+    found = at = 0
+    while found <= MOST_DEPTH and (at := raw.find(byte, at) + 1):
+        found += 1
+    return found
 
 
 def _deeper_than(value: Any, most: int) -> bool:
