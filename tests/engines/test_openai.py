@@ -1,5 +1,7 @@
 """The plain adapter: addresses, connections, streams, and whose fault an error is."""
 
+import select
+import socket
 import socketserver
 import ssl
 import subprocess
@@ -90,12 +92,17 @@ def test_a_unix_socket_is_an_address(tmp_path_factory):
         assert run_once(url)[0].data == {"ok": 1}
 
 
-def test_a_certificate_is_verified(tmp_path, monkeypatch):
+@pytest.fixture
+def tls(tmp_path):
     make = "openssl req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test"
     names = ["-addext", "subjectAltName=IP:127.0.0.1"]
     subprocess.run([*make.split(), *names], cwd=tmp_path, check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(tmp_path / "cert", tmp_path / "key")
+    return tls
+
+
+def test_a_certificate_is_verified(tls, tmp_path, monkeypatch):
     with scripted(lambda *_: http('{"ok": 1}'), tls=tls) as url:
         secure = url.replace("http", "https")
         with pytest.raises(Unreachable, match="certificate"):
@@ -118,6 +125,31 @@ def test_a_local_engine_is_never_reached_through_a_proxy(sims, monkeypatch):
         assert text_of(run_once(sims().url)) == answer(PROMPT)
         monkeypatch.setattr("workers.engines.pools.is_local", lambda host: False)
         assert run_once(sims().url)[0].data == {"proxied": 1}
+
+
+def test_https_goes_through_a_proxy_in_a_tunnel(tls, tmp_path, monkeypatch):
+    def tunnel():
+        client = proxy.accept()[0]
+        head = client.recv(4096).decode()
+        with client, socket.create_connection(("127.0.0.1", port)) as engine:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            while block := (source := select.select([client, engine], [], [])[0][0]).recv(65536):
+                (engine if source is client else client).sendall(block)
+        return head
+
+    with (
+        scripted(lambda head, _: http(f'{{"login_seen": {int("proxy-auth" in head)}}}'), tls=tls) as url,
+        socket.create_server(("127.0.0.1", 0)) as proxy,
+        ThreadPoolExecutor() as pool,
+    ):
+        port, head = int(url.rpartition(":")[2]), pool.submit(tunnel)
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        monkeypatch.setenv("https_proxy", f"http://me:pw@127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setattr("workers.engines.pools.is_local", lambda host: False)
+        assert run_once(url.replace("http", "https"))[0].data == {"login_seen": 0}
+        assert head.result().startswith(f"CONNECT 127.0.0.1:{port} ")
+        assert "Basic bWU6cHc=" in head.result()
 
 
 def test_a_hosted_service_needs_neither_a_health_route_nor_a_model_list(connect):
@@ -225,6 +257,31 @@ def test_a_stream_without_chunked_encoding_is_passed_on_at_once():
         stream = OpenAIEngine(EngineSpec(url)).run(call())
         assert next(stream).data == {"a": 1}
         stream.close()
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [
+        b"HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Hints\r\nlink: x\r\n\r\n" + http('{"a": 1}'),
+        b'HTTP/1.1 200 OK\ncontent-length: 8\n\n{"a": 1}',
+        b'HTTP/1.1 200\r\ntransfer-encoding: chunked\r\n\r\n3;x=y\r\n{"a\r\n5 \r\n": 1}\r\n0\r\nt: 1\r\n\r\n',
+        http('{"a": 1}') + http('{"a": 2}'),
+    ],
+    ids=["interim", "bare line feeds", "chunks and a trailer", "a stray second answer"],
+)
+def test_unusual_http_is_read(raw):
+    with scripted(lambda *_: raw) as url, closing(OpenAIEngine(EngineSpec(url))) as engine:
+        assert [[each.data for each in engine.run(call())] for _ in range(2)] == [[{"a": 1}]] * 2
+
+
+@pytest.mark.parametrize(
+    "raw",
+    [b"-ERR this is Redis\r\n", b"HTTP/1.1 200 OK\r\n" + b"x: y\r\n" * 300_000],
+    ids=["no HTTP", "endless headers"],
+)
+def test_what_is_no_http_answer_is_the_engines_fault(raw):
+    with scripted(lambda *_: raw) as url, pytest.raises(Died):
+        run_once(url)
 
 
 def test_a_stream_under_another_content_type_is_still_read():
