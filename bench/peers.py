@@ -138,22 +138,22 @@ FOR_OVERHEAD = [
     LiteLLM(),
     LiteLLM("production", env=_PRODUCTION),
 ]
+# These two are lists of heats: the systems of a heat run at the same moment.
 FOR_BALANCE = [
-    *ROUTERS,
-    Router("sglang-router", "shortest queue", _SHORTEST),
-    Router("smg", "power of two, limited", f"{_TWO} {_QUEUE} {{share}}"),
-    Router("smg", "power of two", f"{_TWO} {_QUEUE} {{slots}}"),
-    Router("smg", "shortest queue, limited", f"{_SHORTEST} {_QUEUE} {{share}}"),
-    LiteLLM(),
-    LiteLLM("least busy", {"routing_strategy": "least-busy"}, _PRODUCTION),
+    [
+        Router("sglang-router"),
+        Router("sglang-router", "shortest queue", _SHORTEST),
+        Router("smg", "power of two, limited", f"{_TWO} {_QUEUE} {{share}}"),
+        Router("smg", "power of two", f"{_TWO} {_QUEUE} {{slots}}"),
+    ],
+    [Router("smg"), Router("smg", "shortest queue, limited", f"{_SHORTEST} {_QUEUE} {{share}}"), LiteLLM()],
+    [LiteLLM("least busy", {"routing_strategy": "least-busy"}, _PRODUCTION)],
 ]
 FOR_CACHES = [
-    *ROUTERS,
-    Router("sglang-router", "early spill", f"{_QUIET} --balance-abs-threshold 4"),
-    Router("smg", "early spill", f"{_QUIET} --balance-abs-threshold 2 --worker-warmup-secs 0"),
-    Router(
-        "smg",
-        "prefix hash",
-        f"{_QUIET} --policy prefix_hash --prefix-hash-balance-abs-threshold 2",
-    ),
+    ROUTERS,
+    [
+        Router("sglang-router", "early spill", f"{_QUIET} --balance-abs-threshold 4"),
+        Router("smg", "early spill", f"{_QUIET} --balance-abs-threshold 2 --worker-warmup-secs 0"),
+        Router("smg", "prefix hash", f"{_QUIET} --policy prefix_hash --prefix-hash-balance-abs-threshold 2"),
+    ],
 ]

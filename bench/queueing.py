@@ -15,8 +15,6 @@ QUANTILES = (0.5, 0.75, 0.9, 0.95, 0.98, 0.99)
 # Systems start this far apart, so that the same request does not reach them all in the same instant.
 _STAGGER = 0.137
 _TOO_LATE_MS = 10
-_BALANCE_HEATS = [[Inferq(), *peers.FOR_BALANCE[:-2]], peers.FOR_BALANCE[-2:]]
-_CACHE_HEATS = [[Inferq()], peers.FOR_CACHES[:2], peers.FOR_CACHES[2:]]
 
 
 def _summary(firsts):
@@ -37,7 +35,7 @@ def _measure(system, outcomes):
 def _race(options, heats, engines, gateways, make_requests):
     """For each system, its figures for each seed."""
     results = {}
-    for heat in filter(None, map(options.chosen, heats)):
+    for heat in filter(None, map(options.chosen, [[Inferq()], *heats])):
         results |= _heat(options, heat, engines, gateways, make_requests)
     return results
 
@@ -68,24 +66,24 @@ def tail(options, gateways, slowdown=1):
         return workloads.heavy_tail(seed, engines, 30 * options.length)
 
     ideal = [_summary(list(workloads.ideal_first_tokens(requests(seed), engines))) for seed in options.seeds]
-    return _race(options, _BALANCE_HEATS, engines, gateways, requests) | {"ideal queue": ideal}
+    return _race(options, peers.FOR_BALANCE, engines, gateways, requests) | {"ideal queue": ideal}
 
 
 def documents(options, gateways):
     def requests(seed):
         return workloads.questions(seed, 15 * options.length)
 
-    return _race(options, _CACHE_HEATS, workloads.document_engines(), gateways, requests)
+    return _race(options, peers.FOR_CACHES, workloads.document_engines(), gateways, requests)
 
 
 def hot_prefix(options):
     def requests(seed):
         return workloads.questions(seed, 5 * options.length, documents=1, rate=50)
 
-    return _race(options, _CACHE_HEATS, workloads.document_engines(), 2, requests)
+    return _race(options, peers.FOR_CACHES, workloads.document_engines(), 2, requests)
 
 
 def mooncake(options):
     trace = workloads.read_trace(options.trace)
     engines = workloads.trace_engines(trace)
-    return _race(options, _CACHE_HEATS, engines, 2, lambda seed: workloads.traced(seed, trace))
+    return _race(options, peers.FOR_CACHES, engines, 2, lambda seed: workloads.traced(seed, trace))
