@@ -40,7 +40,7 @@ def main() -> None:
 
     # The clock rescues lost chores (tasks/lua/resend_chores.lua), so Dramatiq's maintenance is off.
     broker = chore_broker(store, maintenance_chance=0)
-    courier = Courier(store, settings["webhooks"], settings["destinations"], chores.chore_timeout)
+    courier = Courier(store, settings["webhooks"], settings["destinations"], chores)
     for chore in (courier.deliver_job_webhook, courier.deliver_batch_webhook, courier.redeliver_webhook):
         dramatiq.actor(broker=broker, queue_name=CHORE_QUEUE, max_retries=0)(_patient(chore))
     worker = dramatiq.Worker(broker, worker_threads=chores.chore_threads, worker_timeout=_POLL_MS)

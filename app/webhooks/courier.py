@@ -10,6 +10,7 @@ from standardwebhooks import Webhook
 
 from app.batches.book import get_batch
 from app.batches.views import batch_view
+from app.chores.settings import ChoreSettings
 from app.intake.callers import ADMIN
 from app.webhooks.book import Event, EventStatus, secret_of
 from app.webhooks.sending import Forbidden, Undelivered, post
@@ -32,11 +33,16 @@ def backoff(settings: WebhookSettings, tries: int) -> float:
 
 class Courier:
     def __init__(
-        self, store: Store, settings: WebhookSettings, destinations: DestinationSettings, patience: float
+        self,
+        store: Store,
+        settings: WebhookSettings,
+        destinations: DestinationSettings,
+        chores: ChoreSettings,
     ) -> None:
-        """A delivery that has not reported `patience` seconds after its time limit is made again."""
         self._store, self._settings, self._allowed = store, settings, destinations.networks()
-        self._patience = ms(patience + settings.webhook_timeout)
+        # A delivery that has not reported by then is made again.
+        self._patience = ms(chores.chore_timeout + settings.webhook_timeout)
+        self._most_slow = max(1, chores.chore_threads // 2)
 
     def deliver_job_webhook(self, job_id: str) -> None:
         job = get_job(self._store, job_id)
@@ -68,7 +74,12 @@ class Courier:
     def _deliver(self, subject: str, fresh: Event | None) -> None:
         store, settings = self._store, self._settings
         event: Event | None = store.run(
-            "claim_webhook", Event | None, subject=subject, event=fresh, patience=self._patience
+            "claim_webhook",
+            Event | None,
+            subject=subject,
+            event=fresh,
+            patience=self._patience,
+            most_slow=self._most_slow,
         )
         if event is None:
             return

@@ -2,9 +2,12 @@
 -- args: subject, tries (the delivery's number), status, wait, took, status_code?, error?
 -- result: null
 
+local SLOW, SLOW_FOR = 2000, 60000
 local key = P .. 'webhook:' .. args.subject
 local event = decoded(call('GET', key))
 if not event or event.tries ~= args.tries or event.settled == args.tries then return nil end
+call('ZREM', P .. 'webhooks:sending:' .. event.owner, args.subject)
+if args.took >= SLOW then call('SET', P .. 'webhooks:slow:' .. event.owner, 1, 'PX', SLOW_FOR) end
 event.deliveries = event.deliveries or {}
 table.insert(event.deliveries, {at = now - args.took, took = args.took, status_code = args.status_code, error = args.error})
 event.status, event.settled, event.due = args.status, args.tries, now + args.wait

@@ -5,6 +5,7 @@ import json
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from app.webhooks.book import Event
 from tasks.models import declare_model
 from tasks.store import script_call
 from tests.batches.support import start
@@ -108,3 +109,20 @@ def test_a_delivery_that_dies_with_its_process_is_made_again(shared_cluster, sta
     assert store.redis.zadd(store.key("webhooks", "due"), {subject: 1}, xx=True, ch=True)
     assert settled(web, path)["status"] == "delivered"
     assert receiver.seen[0][1] == receiver.seen[1][1]
+
+
+def test_a_key_with_a_slow_receiver_leaves_threads_to_the_others(store):
+    def claim(subject, owner):
+        event = Event(id=subject, owner=owner, url="http://receiver", body="{}", keep=1000)
+        return store.run("claim_webhook", subject=subject, event=event, patience=60_000, most_slow=2)
+
+    def settle(subject, took):
+        store.run("settle_webhook", subject=subject, tries=1, status="delivered", wait=0, took=took)
+
+    assert all(claim(subject, "slow") for subject in "abc")
+    settle("a", took=9000)
+    assert claim("d", "slow") is None
+    assert store.redis.zscore(store.key("webhooks", "due"), "d")
+    assert claim("e", "other")
+    settle("b", took=9000)
+    assert claim("f", "slow")
