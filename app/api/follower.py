@@ -17,7 +17,8 @@ from tasks.store import result_of, script_call
 
 _QUIET = 2.0
 _RETRY = 0.2
-_PAGE = 512
+# Entries in one read. After the first, as many as should fill _PAGE_BYTES.
+_FIRST_PAGE, _LONGEST_PAGE, _PAGE_BYTES = 64, 512, 512 << 10
 # How long a response outlasts its job's deadline when Redis does not come back to end it.
 _OUTAGE_MARGIN = 60.0
 _decode_job = msgspec.json.Decoder(Job).decode
@@ -58,6 +59,7 @@ class Follower:
         self._last: bytes | None = None if after else START
         self._fresh: list[Entry] = []
         self._read_at = time.monotonic() + _QUIET
+        self._page = _FIRST_PAGE
         self._give_up_at = math.inf
         self._gone = self._closed = False
         self._watcher: Any = None
@@ -161,7 +163,7 @@ class Follower:
         # From the last entry that we have, to see that it is still there.
         start = max(0, self.offset - 1)
         call = script_call(
-            "read", job=mailbox.name, start=start, count=_PAGE, gateway=hub.id, seen=self._live
+            "read", job=mailbox.name, start=start, count=self._page, gateway=hub.id, seen=self._live
         )
         try:
             if hub.store.away:
@@ -181,6 +183,8 @@ class Follower:
                 503, "job_lost", "Redis no longer has the job. It may have been emptied.", retry_after=1
             )
         self.job = page.job
+        if lines := reply[1]:
+            self._page = max(2, min(_LONGEST_PAGE, _PAGE_BYTES * len(lines) // sum(map(len, lines))))
         self._take_page(page, reply[1])
 
     def _take_page(self, page: _Page, lines: list[bytes]) -> None:
