@@ -87,6 +87,7 @@ class Discovery:
     slots: int  # the engine's own figure, else a default for its kind
     labels: dict[str, str] = field(default_factory=dict)
     weights: str = ""  # equal on two engines only if one may continue the other's answers
+    model_weights: dict[str, str] = field(default_factory=dict)  # for models that have weights of their own
     dp_size: int | None = None
     kv: KvBudget | None = None  # set only if jobs must be admitted by memory
     cache_tokens: int | None = None  # the size of its prefix cache

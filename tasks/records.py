@@ -150,6 +150,10 @@ class NodeSpec(Record, kw_only=True):
     kv_blocks: int | None = None
     block_size: int | None = None
     cache_tokens: int | None = None
+    model_weights: dict[str, str] = {}  # of the models whose weights are not `weights`
+
+    def weights_of(self, model: str) -> str:
+        return self.model_weights.get(model, self.weights)
 
 
 class NodeInfo(Record):

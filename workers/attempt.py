@@ -108,7 +108,7 @@ class Attempt:
         body = msgspec.json.decode(claim.body, type=Json)
         sent = engine_body(job, body, node.engine_model(job.model))
         call = Call(self.token, job.endpoint, sent, job.headers or {}, node.rank, leg=self._leg(job))
-        chosen = plan(node.engine, node.spec.weights, job, call, lines)
+        chosen = plan(node.engine, node.spec.weights_of(job.model), job, call, lines)
         if node.spec.role == "prefill":
             self._prefill(chosen.call)
             return None

@@ -61,6 +61,7 @@ def describe(placement: Placement, settings: WorkerSettings, found: Discovery | 
     known = found or Discovery(kind=entry.kind or "unknown", models=[], endpoints=[], slots=1)
     models = _models(entry.model, known.models)
     labels = known.labels | entry.labels
+    own = {} if entry.labels.get("weights") else known.model_weights
     url = plain_url(entry.url) if entry.url else ""
     # An engine that was not split by rank runs as many jobs as all of its ranks together.
     together = 1 if entry.dp_aware else known.dp_size or 1
@@ -75,6 +76,7 @@ def describe(placement: Placement, settings: WorkerSettings, found: Discovery | 
                 tier=tier(entry.priority, entry.cost),
                 kind=known.kind,
                 weights=entry.labels.get("weights") or known.weights,
+                model_weights={name: own[served] for name, served in models.items() if served in own},
                 silence=ms(settings.node_silence),
                 forget=ms(settings.node_forget),
                 claim_timeout=ms(settings.claim_timeout),

@@ -29,7 +29,7 @@ call('ZADD', P .. 'beats', now + spec.silence, node.id)
 if args.readings then call('HSET', P .. 'node_readings', node.id, args.readings) end
 if serving(node) then
   for _, id in ipairs(spec.models or {}) do
-    call('ZADD', P .. 'weights:' .. id, 'GT', now + spec.silence, spec.weights)
+    call('ZADD', P .. 'weights:' .. id, 'GT', now + spec.silence, weights_of(node, id))
     call('ZREMRANGEBYSCORE', P .. 'weights:' .. id, '-inf', now)
     call('PEXPIRE', P .. 'weights:' .. id, spec.silence)
   end

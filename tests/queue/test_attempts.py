@@ -119,6 +119,15 @@ def test_an_answer_that_was_seen_waits_for_its_own_weights_while_they_live(rig):
     assert rig.where(job) == "c"
 
 
+def test_only_the_weights_of_the_jobs_own_model_count(rig):
+    rig.node("a", models=("m", "x"), weights="x", model_weights={"m": "w"})
+    job = rig.submit(kind="request", body={"stream": True})
+    rig.node("other", models=("m", "x"), weights="x", model_weights={"m": "newer"}, priority=99)
+    rig.node("same", weights="w")
+    rig.report(job, 1, "engine_died")
+    assert rig.where(job) == "same"
+
+
 def test_a_cancelled_attempt_is_aborted_at_its_node(rig):
     rig.node("a")
     job = rig.submit()

@@ -208,6 +208,19 @@ def test_other_weights_never_continue_an_answer(cluster, web, sims):
     assert seen.text == answer(PROMPT, 5)
 
 
+def test_ollamas_with_other_models_installed_continue_the_one_that_they_share(cluster, web):
+    ollamas = [cluster.sim(dialect="ollama", model=f"{own},shared") for own in ("one", "two")]
+    worker = cluster.worker(*ollamas, **STEADY)
+    try:
+        ollamas[0].hold(after=5)
+        with paused(cluster, ollamas[1].url):
+            reading = Reading(web, model="shared").read(5)
+        ollamas[0].kill()
+        assert reading.finish().text == answer(PROMPT, LENGTH)
+    finally:
+        worker.stop()
+
+
 def test_held_tool_calls_are_generated_again(web, sims):
     sims["holding"].fault("reset", after=5)
     chunks = Reading(web, model="holding", tools=TOOLS).finish().chunks

@@ -4,7 +4,6 @@ Its templates may close a last assistant message, and it puts a completion's pro
 too. So an answer is continued on its own API instead: the prompt as Ollama renders it, then the text, raw.
 """
 
-import hashlib
 import re
 import time
 from collections.abc import Generator
@@ -51,7 +50,7 @@ class OllamaEngine(OpenAIEngine):
         facts = nested(shown, "model_info")
         family = facts.get("general.architecture")
         self._renders = tuple(map(int, re.findall(r"\d+", version)[:2])) >= RENDERS_SINCE
-        offered = [digests.get(self.spec.model or "")] if self.spec.model in digests else digests.values()
+        weights = {name: f"{self.kind}:{digest[:16]}" for name, digest in digests.items()}
         return Discovery(
             kind=self.kind,
             models=models,
@@ -66,7 +65,8 @@ class OllamaEngine(OpenAIEngine):
                 vocab_size=positive(facts.get(f"{family}.vocab_size")),
                 version=version,
             ),
-            weights=f"{self.kind}:{hashlib.sha256(repr(list(offered)).encode()).hexdigest()[:16]}",
+            weights=weights.get(models[0], ""),
+            model_weights=weights,
         )
 
     def flush(self) -> None:

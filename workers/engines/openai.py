@@ -83,8 +83,8 @@ class OpenAIEngine:
                 served_model_name=models[0],
                 max_context_length=positive(card.get("max_model_len") or card.get("context_length")),
             ),
-            # Where several models are offered, each job's model has the name that the service gave it.
-            weights=f"{self.kind}:{models[0] if self.spec.model or len(models) == 1 else '*'}",
+            weights=f"{self.kind}:{models[0]}",
+            model_weights={name: f"{self.kind}:{name}" for name in models[1:]},
         )
 
     def model_cards(self) -> list[Json]:

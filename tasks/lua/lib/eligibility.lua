@@ -21,7 +21,7 @@ end
 
 local function unsuited(job, node)
   if not contains(node.spec.endpoints, job.endpoint) then return 'endpoint' end
-  if node.spec.weights ~= job.weights and pinned(job) then return 'weights' end
+  if weights_of(node, job.model) ~= job.weights and pinned(job) then return 'weights' end
   if endangered(job, node) then return 'isolation' end
 end
 
@@ -85,7 +85,9 @@ end
 -- Narrows eligible nodes to the ones that a policy chooses among.
 local function shortlist(job, list)
   if #list == 1 then return list end
-  if wants_weights(job) then list = prefer(list, function(node) return node.spec.weights == job.weights end) end
+  if wants_weights(job) then
+    list = prefer(list, function(node) return weights_of(node, job.model) == job.weights end)
+  end
   if job.avoid then list = prefer(list, function(node) return node.id ~= job.avoid end) end
   local best = math.huge
   for _, node in ipairs(list) do best = min(best, node.spec.tier) end

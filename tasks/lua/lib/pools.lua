@@ -39,6 +39,11 @@ local function load_of(node, model)
   return running(node)
 end
 
+local function weights_of(node, model_id)
+  local own = node.spec.model_weights
+  return own and own[model_id] or node.spec.weights
+end
+
 local function serving(node)
   return node.up and not (node.draining or node.paused or node.lost or node.unhealthy)
 end

@@ -91,7 +91,7 @@ local function take_up(job, node_id)
   local attempt = job.attempt
   if attempt.node == node_id then
     attempt.claimed = attempt.claimed or now
-    if call('EXISTS', P .. 'log:' .. job.id) == 0 then job.weights = get_node(node_id).spec.weights end
+    if call('EXISTS', P .. 'log:' .. job.id) == 0 then job.weights = weights_of(get_node(node_id), job.model) end
   else
     attempt.prefill_claimed = attempt.prefill_claimed or now
   end
