@@ -13,7 +13,8 @@ LARGE_PROMPT = 400_000
 
 
 def overhead(options):
-    with running(options.chosen([Direct(), Inferq(), *peers.FOR_OVERHEAD]), [{"slots": 256}]) as systems:
+    ours = [Inferq(), Inferq("inferq, --flush-interval 0.2", {"flush_interval": 0.2})]
+    with running(options.chosen([Direct(), *ours, *peers.FOR_OVERHEAD]), [{"slots": 256}]) as systems:
         results = {system.name: [] for system in systems}
         for system in systems:
             asyncio.run(load.closed_loop(system, _short(random.Random(0), 50), clients=4))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 INFERQ = "inferq"
 _NOT_PEERS = (INFERQ, "direct", "ideal queue")
+_PARTS = {"gateway 1": "web", "worker 1": "worker", "redis": "Redis", "clock": "clock"}
 
 TITLES = {
     "tail-2": "Heavy-tailed answers, two gateways",
@@ -149,6 +150,20 @@ def _cell(runs, figure):
     return _number(sum(run[figure] for run in runs) if figure == "failed" else median(runs, figure), figure)
 
 
+def _parts(systems):
+    """Where inferq's CPU goes."""
+    rows = [
+        [
+            f"{name}: a {unit}",
+            *(_number(statistics.median(run[f"{unit}_parts"][part] for run in runs)) for part in _PARTS),
+        ]
+        for name, runs in systems.items()
+        if name.startswith(INFERQ)
+        for unit in ("request", "token")
+    ]
+    return _table(["CPU, ms", *_PARTS.values()], *rows)
+
+
 def _soak(soak):
     samples = soak["samples"]
     marks = [samples[(len(samples) - 1) * part // 3] for part in (1, 2, 3)]
@@ -160,6 +175,8 @@ def _soak(soak):
 
 def markdown(results):
     parts = [f"### {title}\n\n{_figures(results[row])}" for row, title in TITLES.items() if row in results]
+    if "overhead" in results:
+        parts.append(f"### Overhead by process\n\n{_parts(results['overhead'])}")
     if "soak" in results:
         parts.append(f"### Soak\n\n{_soak(results['soak'])}")
     verdicts = [_verdict(target, results[target.row]) for target in TARGETS if target.row in results]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 _FOLDER = Path(__file__).with_name("lua")
-# In order: each file uses only those before it.
+# In order: each file uses only those before it. Lua allows them 200 top-level locals in all.
 _LIBRARY = (
     *("base", "notify", "pools", "breaker", "waiting", "slots", "accounting", "history", "ending"),
     *("affinity", "eligibility", "policies", "choose", "sharing", "dispatch"),

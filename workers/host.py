@@ -28,7 +28,7 @@ class Host:
     ) -> None:
         self.settings, self.name = settings, name
         self.engines: list[HostedEngine] = []  # until they are closed
-        self._reporter = Reporter(store)
+        self._reporter = Reporter(store, settings.flush_interval)
         inbox = Inbox(Services(settings, store, Claims(store), self._reporter))
         self._broker = NodeBroker(store)
         declare_actors(self._broker, inbox)

@@ -17,7 +17,9 @@ log = get_logger(__name__)
 
 # Tokens that come soon after a flush share the next one. First tokens and ends never wait. Two tokens of
 # a stream cost Redis and its gateway no more than one, so with many streams the wait is longer.
-_LEAST_GATHER, _GATHER_A_STREAM, _MOST_GATHER = 0.01, 0.0007, 0.04
+_GATHER_A_STREAM, _MOST_GATHER = 0.0007, 0.04
+# What is due this soon goes with a flush that is made anyway.
+_SOON = 0.01
 # Nobody reads these answers as they come; they are written only so that a takeover need not start over.
 _GATHER_UNWATCHED = 0.25
 _RETRY = 0.1
@@ -43,8 +45,8 @@ class Outbox:
 
 
 class Reporter:
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, interval: float) -> None:
+        self._store, self._interval = store, interval
         self._due: dict[Outbox, float] = {}
         self._wake = Event()
         self._next = float("inf")
@@ -73,7 +75,7 @@ class Reporter:
                 self._flush(self._take())
 
     def _take(self) -> list[Outbox]:
-        soon, endings = time.monotonic() + _LEAST_GATHER, 0
+        soon, endings = time.monotonic() + _SOON, 0
         taken: list[Outbox] = []
         for outbox, due in list(self._due.items()):
             if outbox.over.is_set():
@@ -87,8 +89,10 @@ class Reporter:
     def _flush(self, outboxes: list[Outbox]) -> None:
         if not outboxes:
             return
-        gather = min(max(_LEAST_GATHER, _GATHER_A_STREAM * len(outboxes)), _MOST_GATHER)
-        self._gathered_at = max(self._gathered_at, time.monotonic() + gather)
+        gather = max(self._interval, min(_GATHER_A_STREAM * len(outboxes), _MOST_GATHER))
+        # A flush for first tokens or ends does not put off the next one.
+        if (now := time.monotonic()) + _SOON >= self._gathered_at:
+            self._gathered_at = now + gather
         reports: list[Report] = []
         lines: list[bytes] = []
         for outbox in outboxes:

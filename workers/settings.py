@@ -35,6 +35,9 @@ class WorkerSettings:
     cost: float = setting(1.0, "At equal priority, nodes of higher cost take only the overflow.")
     policy_hint: Policy | None = setting(None, "The model's policy, if this is the first node to name one.")
 
+    flush_interval: float = setting(
+        0.01, "Least seconds between writes of a stream's tokens. Raise it to spare Redis.", most=1
+    )
     heartbeat: float = setting(0.5, "Seconds between heartbeats.", least=0.01)
     node_silence: float = setting(3.0, "Seconds of silence after which a node loses its jobs.", least=0.05)
     node_forget: float = setting(60.0, "Seconds of silence after which a node is forgotten.")

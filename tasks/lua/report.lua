@@ -42,6 +42,22 @@ local function hand_back(job, node, ending)
   interrupt(job, cause, ending.detail, node.id, node.id)
 end
 
+-- Most reports only add to the log of a job whose record already says all that they do.
+local function unchanged_job(report)
+  local job = not report.ending and report.offset > 0 and peek_job(report.job)
+  local attempt = job and job.attempt
+  return attempt and attempt.token == report.token and attempt.node == report.node and attempt.first_token
+    and not attempt.claim_by and (attempt.restarted or not report.restarted) and report.fragile == job.fragile
+    and (report.prompt_tokens or job.prompt_tokens) == job.prompt_tokens and job
+end
+
+local function extend(job, report, first)
+  local length = call('LLEN', P .. 'log:' .. job.id)
+  if length ~= report.offset then return length end
+  if report.count > 0 then append(job, report, first) end
+  return length + report.count
+end
+
 local function apply(report, first)
   local job = fenced(report.job, report.token, report.node)
   if not job then return -1 end
@@ -71,7 +87,8 @@ end
 
 local lengths, first = {}, FIRST_RAW
 for i, report in ipairs(args.reports) do
-  lengths[i] = apply(report, first)
+  local job = unchanged_job(report)
+  lengths[i] = job and extend(job, report, first) or apply(report, first)
   first = first + report.count
 end
 return lengths

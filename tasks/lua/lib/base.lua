@@ -5,7 +5,7 @@ local LAYOUT = '1'
 local FIRST_RAW = 4
 local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
 
--- The library outlives a call, so all that a script changes is declared here, and `begin` starts it afresh.
+-- The library outlives a call, so a script's state is declared here, and `begin` starts it afresh.
 local argv, P, nonce, args, now, ids_made, placements_left
 -- Records are read once a script, changed in place and marked; `commit` writes the marked ones.
 local jobs, nodes, models, changed_jobs, changed_nodes, changed_models, ended_jobs
@@ -35,6 +35,28 @@ end
 local function get_job(id)
   if jobs[id] == nil then jobs[id] = decoded(call('GET', P .. 'job:' .. id)) end
   return jobs[id]
+end
+
+-- Decoding its job is much of what a token costs, so that is kept between calls, for as long as the text
+-- in Redis is the same. Saving a job drops it; the bound is for jobs that vanish.
+local MOST_PEEKED = 16384
+local peeked, peeked_count = {}, 0
+
+local function unpeek(id)
+  if peeked[id] then peeked[id], peeked_count = nil, peeked_count - 1 end
+end
+
+-- The result must not be changed.
+local function peek_job(id)
+  if jobs[id] ~= nil then return jobs[id] end
+  local text = call('GET', P .. 'job:' .. id)
+  if not text then return nil end
+  if not peeked[id] or peeked[id].text ~= text then
+    unpeek(id)
+    if peeked_count == MOST_PEEKED then peeked, peeked_count = {}, 0 end
+    peeked[id], peeked_count = {text = text, job = cjson.decode(text)}, peeked_count + 1
+  end
+  return peeked[id].job
 end
 
 local function get_node(id)

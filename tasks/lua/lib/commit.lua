@@ -8,6 +8,7 @@ end
 
 local function save_job(job)
   local text = cjson.encode(job)
+  unpeek(job.id)
   if job.ended then
     -- The sweep also clears the indexes; the expiry is for a cluster that no longer runs.
     call('SET', P .. 'job:' .. job.id, text, 'PXAT', job.forget_at + DAY)
