@@ -9,7 +9,7 @@ from bench import load, peers, workloads
 from bench.systems import Direct, Inferq, running
 
 STREAMS, TOKENS_A_SECOND, STREAM_TOKENS = 64, 50, 100
-LARGE_PROMPT = 400_000
+LARGE_PROMPT, TURNS = 400_000, 10
 
 
 def overhead(options):
@@ -20,12 +20,11 @@ def overhead(options):
             asyncio.run(load.closed_loop(system, _short(random.Random(0), 50), clients=4))
         for seed in options.seeds:
             for system in systems:
-                rng = random.Random(seed)
                 system.engines[0].reset()
-                figures = (
-                    _latencies(system, rng) | _request_cost(system, rng, options) | _token_cost(system, rng)
-                )
-                results[system.name].append(figures)
+            for system, latencies in zip(systems, _latencies(systems, random.Random(seed)), strict=True):
+                rng = random.Random(seed)
+                costs = _request_cost(system, rng, options) | _token_cost(system, rng)
+                results[system.name].append(latencies | costs)
     return results
 
 
@@ -38,15 +37,20 @@ def _for(seconds, requests):
     return (each for each in requests if time.monotonic() < end)
 
 
-def _latencies(system, rng):
-    """Medians of whole exchanges, one at a time; the report takes off those with no gateway."""
+def _latencies(systems, rng):
+    """Medians of whole exchanges, one at a time; the report takes off those with no gateway.
+
+    The machine's speed swings from second to second, so the turns are short.
+    """
     text = workloads.words(rng, LARGE_PROMPT // 4)
-    large = [load.request(f"{workloads.words(rng, 4)} {text}", 1, stream=False) for _ in range(30)]
-    figures = {}
-    for name, requests in (("latency_ms", _short(rng, 400)), ("large_ms", large)):
-        outcomes = asyncio.run(load.closed_loop(system, _for(1, requests)))
-        figures[name] = statistics.median(each.took for each in outcomes) * 1000
-    return figures
+    times = [{"latency_ms": [], "large_ms": []} for _ in systems]
+    for _ in range(TURNS):
+        large = [load.request(f"{workloads.words(rng, 4)} {text}", 1, stream=False) for _ in range(4)]
+        for name, requests in (("latency_ms", _short(rng, 16)), ("large_ms", large)):
+            for system, own in zip(systems, times, strict=True):
+                # The first opens the connection.
+                own[name] += [each.took for each in asyncio.run(load.closed_loop(system, requests))[1:]]
+    return [{name: statistics.median(took) * 1000 for name, took in own.items()} for own in times]
 
 
 def _cpu_of(system, requests, clients):
