@@ -128,7 +128,10 @@ class HostedEngine:
         note = str(error)[:300] if expected else f"its answers could not be read ({type(error).__name__})"
         if not self.fatal and time.monotonic() - self._warned_at > _WARN_EVERY:
             self._warned_at = time.monotonic()
-            log.warning("engine.not_ready", node=self.placement.name, reason=note, exc_info=not expected)
+            # An engine that this worker has just started is meant to take a while.
+            starting = isinstance(error, Unreachable) and not (self.revivals or self.placement.entry.url)
+            say = log.info if starting else log.warning
+            say("engine.not_ready", node=self.placement.name, reason=note, exc_info=not expected)
         if note != self.note:
             self.note = note or "it does not answer"
             self._changed()
