@@ -19,7 +19,7 @@ _COLOURS = {INFERQ: "#1b6ac9", "ideal queue": "#a9c9ef"}
 _PLOTS = {
     "first-token": [(row, "p99_ms", True) for row in ("tail-2", "tail-1", "slow-engine")],
     "documents": [(f"documents-{count}", "mean_ms", True) for count in (1, 2, 4)],
-    "mooncake": [("mooncake", "hits", False), ("mooncake", "mean_ms", False)],
+    "mooncake": [("mooncake", "hits", False), ("mooncake", "mean_ms", True)],
     "overhead": [("overhead", name, True) for name in ("latency_ms", "request_cpu_ms", "token_cpu_ms")],
 }
 
@@ -43,7 +43,7 @@ def _comparison(results, panels):
     grid = figure.subplots(1, len(panels), squeeze=False)[0]
     for axes, (row, name, logarithmic) in zip(grid, panels, strict=True):
         _bars(axes, results[row], name, logarithmic)
-        axes.set_title(TITLES[row], fontsize=9)
+        axes.set_title(TITLES[row], fontsize=9, loc="right")
     return figure
 
 
