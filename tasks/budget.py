@@ -34,7 +34,9 @@ class Budget:
         return self._room
 
     def admit(self, size: int) -> None:
-        if time.monotonic() - self._read_at > _FRESH_FOR or self._admitted + size > _UNSEEN_BYTES:
+        # What was admitted is an estimate, and may have left again, so it is no ground for a refusal.
+        most = min(_UNSEEN_BYTES, self._room) if self._admitted else _UNSEEN_BYTES
+        if time.monotonic() - self._read_at > _FRESH_FOR or self._admitted + size > most:
             self.room()
         if self._admitted + size > self._room:
             raise redis_full()

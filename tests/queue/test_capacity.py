@@ -1,8 +1,10 @@
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from tasks import jobs, models
+from tasks.budget import Budget
 from tasks.engine import MESSAGES
 from tasks.errors import Refusal, SetupError
 from tasks.reports import OVER
@@ -167,3 +169,12 @@ def test_a_newer_layout_is_refused(rig):
     assert rig.redis.set(rig.store.key("layout"), 2, get=True) == b"1"
     with pytest.raises(SetupError, match="layout 2"):
         rig.submit()
+
+
+def test_work_is_not_refused_on_a_guess_at_what_was_admitted_since_the_last_reading(store):
+    budget = Budget(store)
+    with mock.patch.object(store, "execute", return_value=[b"used_memory:70000\nmaxmemory:100000"]):
+        for _ in range(5):
+            budget.admit(4096)
+        with pytest.raises(Refusal, match="no room"):
+            budget.admit(20_000)

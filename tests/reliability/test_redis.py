@@ -137,7 +137,8 @@ def test_an_emptied_redis_ends_open_requests_and_nodes_register_again(stack):
     reading = Reading(web, {"hold": 4}).read(4)
     with ThreadPoolExecutor() as pool:
         whole = pool.submit(web.chat, sim={"hold": 4})
-        until(lambda: sim.stats()["held"] == 2)
+        until(lambda: sim.stats()["held"] == 2 or whole.done())
+        assert not whole.done(), whole.result().text
         server.client.pipeline().flushall().function_flush().execute()
     assert_refused(whole.result(), "job_lost")
     with pytest.raises(openai.APIError, match="emptied"):
