@@ -44,7 +44,7 @@ class Scripts:
                 "  callback = function(_, given)\n"
                 f"    if not run then set_up() end\n    return run(mains.{name}, given)\n  end}}\n"
             )
-        self.library = "".join(parts)
+        self.source = "".join(parts)
 
     def function(self, name: str) -> str:
         return f"{self._name}_{name}"

@@ -106,7 +106,7 @@ class Store:
         as_functions = self._functions
         replies = _send(connection, map(self._command, commands))
         if as_functions and any(_says(reply, "Function not found") for reply in replies):
-            load = ("FUNCTION", "LOAD", "REPLACE", scripts().library)
+            load = ("FUNCTION", "LOAD", "REPLACE", scripts().source)
             loaded, *replies = _send(connection, [load, *map(self._command, commands)])
             if not _refuses_functions(loaded):
                 _raise_any([loaded])

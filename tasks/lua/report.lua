@@ -51,11 +51,12 @@ local function unchanged_job(report)
     and (report.prompt_tokens or job.prompt_tokens) == job.prompt_tokens and job
 end
 
+-- Returns the log's length, and whether the report began at its end.
 local function extend(job, report, first)
   local length = call('LLEN', P .. 'log:' .. job.id)
-  if length ~= report.offset then return length end
+  if length ~= report.offset then return length, false end
   if report.count > 0 then append(job, report, first) end
-  return length + report.count
+  return length + report.count, true
 end
 
 local function apply(report, first)
@@ -67,14 +68,13 @@ local function apply(report, first)
     return -1
   end
   if job.attempt.claim_by then take_up(job, report.node) end
-  local node, ending, length = get_node(report.node), report.ending, 0
+  local node, ending, length, fits = get_node(report.node), report.ending, report.count, nil
   if job.attempt.node == node.id then
-    length = call('LLEN', P .. 'log:' .. job.id)
-    if length ~= report.offset then return length end
-    if report.count > 0 then append(job, report, first) end
+    length, fits = extend(job, report, first)
+    if not fits then return length end
     note_progress(job, report)
   end
-  if not ending then return length + report.count end
+  if not ending then return length end
   if ending.outcome == 'completed' or ending.outcome == 'failed' then
     job.usage = ending.usage
     if ending.outcome == 'completed' then count_success(node) end

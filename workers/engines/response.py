@@ -4,6 +4,7 @@ urllib3 only dials. Its own reader costs several times as much for each request 
 """
 
 import socket
+from contextlib import suppress
 
 import httptools
 
@@ -53,10 +54,8 @@ class Response:
         """Read the few bytes that follow a stream's last event, so that its connection can be used again."""
         if not self._ended:
             self._sock.settimeout(timeout)
-            try:
+            with suppress(OSError):
                 self._receive()
-            except OSError:
-                self.reusable = False
 
     def close(self) -> None:
         del self._parser  # it refers back to this
