@@ -12,7 +12,7 @@ import json
 import os
 import signal
 import subprocess
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
 import requests
@@ -25,6 +25,10 @@ from tests.sim import Sim
 from tests.support import free_port, until
 
 _CONVENTIONAL = ("REDIS_URL", "ETCD_URL", "PORT", "WEB_CONCURRENCY", "DYNO")
+# A loaded machine must not pass for a lost worker, so the fixtures' clusters are patient.
+PATIENT = {"node_silence": 60, "claim_timeout": 60}
+# For a worker that a test means to lose.
+FRAIL = {"heartbeat": 0.2, "node_silence": 2}
 
 
 def chat_body(text="Hello", **fields):
@@ -164,12 +168,34 @@ class Cluster:
         return self
 
     def __exit__(self, *exc):
-        for process in self.processes:
+        self._end(self.processes)
+        self._exits.close()
+        self.store.close()
+
+    @contextmanager
+    def scope(self):
+        """Ends the processes and jobs that were begun inside it. A killed worker's nodes go too: until they
+        had been silent for long enough, they would be given the next test's jobs."""
+        kept, since = len(self.processes), self.store.now()
+        try:
+            yield
+        finally:
+            ended = self.processes[kept:]
+            del self.processes[kept:]
+            self._end(ended)
+            for job in jobs.list_jobs(self.store, None, 1000):
+                if job.created >= since and not job.ended:
+                    jobs.cancel(self.store, job.id)
+            for node in self.nodes():
+                if node.info.pid in {each.process.pid for each in ended}:
+                    fleet.forget_node(self.store, node)
+
+    @staticmethod
+    def _end(processes):
+        for process in processes:
             process._destroy()
             # pytest shows this only for a test that failed.
             print(f"--- {process.name}\n{process.log[-3000:]}")
-        self._exits.close()
-        self.store.close()
 
     def start(self, *args, kind=Process, name=None, env=None, **settings):
         name = name or f"{args[0]}{next(self._numbers)}"

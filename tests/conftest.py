@@ -1,12 +1,19 @@
 import secrets
+import signal
+from contextlib import nullcontext
 
 import pytest
 
 import app.scaling.etcd  # noqa: F401  (etcd3 must load protobuf before a gRPC test does)
 from tasks.settings import RedisSettings
 from tasks.store import Store
-from tests.cluster import Cluster
+from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
+
+
+def pytest_configure():
+    # So that fixtures end their processes when the run is terminated.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
 
 def own_namespace(server):
@@ -34,12 +41,19 @@ def store(redis_settings):
 
 @pytest.fixture
 def cluster(redis_settings, tmp_path):
-    with Cluster(redis_settings, tmp_path) as cluster:
+    with Cluster(redis_settings, tmp_path, **PATIENT) as cluster:
         yield cluster
 
 
 @pytest.fixture(scope="module")
 def shared_cluster(redis_server, tmp_path_factory):
     """For a module whose tests can use the same processes."""
-    with Cluster(own_namespace(redis_server), tmp_path_factory.mktemp("cluster")) as cluster:
+    with Cluster(own_namespace(redis_server), tmp_path_factory.mktemp("cluster"), **PATIENT) as cluster:
         yield cluster
+
+
+@pytest.fixture(autouse=True)
+def _leave_the_shared_cluster_as_found(request):
+    shared = "shared_cluster" in request.fixturenames
+    with request.getfixturevalue("shared_cluster").scope() if shared else nullcontext():
+        yield

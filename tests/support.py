@@ -1,13 +1,27 @@
 """Small helpers that all tests share."""
 
+import random
 import socket
 import time
 
+# Below the ports that Linux and macOS hand out by themselves, so none is taken before its server binds it.
+_PORTS = range(12_000, 32_000)
+_chance, _reserved = random.SystemRandom(), []
+
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """A port that stays this process's own: its UDP twin is held, as a lock against tests that run beside."""
+    while True:
+        address, lock = ("127.0.0.1", _chance.choice(_PORTS)), socket.socket(type=socket.SOCK_DGRAM)
+        try:
+            lock.bind(address)
+            with socket.socket() as probe:
+                probe.bind(address)
+        except OSError:
+            lock.close()
+        else:
+            _reserved.append(lock)
+            return address[1]
 
 
 def until(condition, timeout=60, message=None):

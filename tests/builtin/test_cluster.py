@@ -25,8 +25,8 @@ def attempts(web, response):
 @pytest.mark.timeout(400)
 def test_a_real_model_answers_as_generate_does_whether_mixed_interrupted_or_split(cluster):
     workers = [
-        cluster.worker(name=role, role=role, model=MODEL, device="cpu", threads=1, wait=False)
-        for role in ("mixed", "prefill", "decode")
+        cluster.worker(name=role, role=role, model=MODEL, device="cpu", threads=1, wait=False, **settings)
+        for role, settings in {"mixed": {"node_silence": 5}, "prefill": {}, "decode": {}}.items()
     ]
     web = cluster.web()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)

@@ -22,7 +22,7 @@ def stack(shared_cluster):
     web = shared_cluster.web(wait=False, admin_key=KEY)
     shared_cluster.clock()
     sim = shared_cluster.sim(dialect="vllm", model=f"sim,{HOSTILE}")
-    shared_cluster.worker(sim, name="steady", slots=2, label=[f"note={HOSTILE}"], node_silence=60)
+    shared_cluster.worker(sim, name="steady", slots=2, label=[f"note={HOSTILE}"])
     return web.wait(), sim
 
 
@@ -65,7 +65,7 @@ def test_signing_in_by_keyboard_leads_to_the_page_that_was_wanted(new_page, web)
 
 def test_a_killed_workers_answer_carries_on_and_the_timeline_shows_the_takeover(page, sim, shared_cluster):
     doomed_sim = shared_cluster.sim(dialect="vllm", model=f"sim,{HOSTILE}")
-    doomed = shared_cluster.worker(doomed_sim, name="doomed", slots=1)
+    doomed = shared_cluster.worker(doomed_sim, name="doomed", slots=1, node_silence=3)
     page.goto("/admin/nodes")
     press(page, "Pause steady")
     doomed_sim.hold(after=3)

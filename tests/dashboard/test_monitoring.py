@@ -23,8 +23,8 @@ def stack(shared_cluster):
     """Two jobs have completed, two run and one waits. Another model has only a prefill node."""
     webs = [shared_cluster.web(wait=False, admin_key="secret") for _ in range(2)]
     sim, half = shared_cluster.sim(), shared_cluster.sim(dialect="vllm", role="prefill", model=ODD_MODEL)
-    lone = shared_cluster.worker(half, name="lone", role="prefill", slots=1, node_silence=60, wait=False)
-    shared_cluster.worker(sim, name="a", slots=2, node_silence=60)
+    lone = shared_cluster.worker(half, name="lone", role="prefill", slots=1, wait=False)
+    shared_cluster.worker(sim, name="a", slots=2)
     shared_cluster.wait_ready(lone)
     _, key = create_key(shared_cluster.store, KeyRequest("[red]ann"))
     for web in webs:

@@ -39,7 +39,7 @@ def stack(shared_cluster):
     """There is no clock, bridge or scaler, so no address or command that is made up is ever used."""
     web = shared_cluster.web(wait=False, admin_key=KEY)
     sim = shared_cluster.sim(dialect="vllm")
-    shared_cluster.worker(sim, name="a", node_silence=60)
+    shared_cluster.worker(sim, name="a")
     return web.wait(), sim
 
 

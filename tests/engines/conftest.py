@@ -9,8 +9,6 @@ from workers.engines.factory import open_engine
 
 @pytest.fixture(scope="module")
 def cluster(shared_cluster):
-    # These tests count attempts, so a loaded machine must not pass for a lost worker.
-    shared_cluster.env |= {"INFERQ_NODE_SILENCE": "60", "INFERQ_CLAIM_TIMEOUT": "60"}
     return shared_cluster
 
 

@@ -1,13 +1,13 @@
 import signal
 
 from tasks.errors import EXIT_SETUP
-from tests.cluster import sse_events, text_of
+from tests.cluster import FRAIL, sse_events, text_of
 from tests.sim import answer
 from tests.support import free_port, until
 
 
 def test_another_bridge_adopts_the_engine_of_one_that_died(cluster):
-    bridges = {name: cluster.worker(name=name, bridge=True, wait=False) for name in ("one", "two")}
+    bridges = {name: cluster.worker(name=name, bridge=True, wait=False, **FRAIL) for name in ("one", "two")}
     sim, web = cluster.sim(dialect="vllm"), cluster.web()
     location = web.post("/workers", json={"url": sim.url}).json()["location"]
     until(lambda: web.get(location).json()["is_healthy"])
@@ -49,7 +49,7 @@ def test_probes_pass_with_every_slot_busy_and_prove_engine_and_consumer(cluster)
     web = cluster.web(wait=False)
     cluster.clock(health_interval=0.05, health_timeout=1, health_failures=2)
     sim = cluster.sim(dialect="vllm")
-    worker = cluster.worker(sim, name="a", slots=1, node_silence=60)
+    worker = cluster.worker(sim, name="a", slots=1)
     sim.hold(after=1)
     job = web.wait().submit()
     until(lambda: sim.stats()["held"])

@@ -3,16 +3,14 @@
 from contextlib import contextmanager
 
 from tasks import fleet
-from tests.cluster import text_of
+from tests.cluster import PATIENT, text_of
 from tests.sim import answer
 from tests.support import until
 
 PROMPT = "Tell me more"
 LENGTH = 12
 # For a worker that is not meant to be lost, however loaded the machine.
-STEADY = {"node_silence": 60, "claim_timeout": 60, "breaker_failures": 1000}
-# For one that is.
-FRAIL = {"heartbeat": 0.2, "node_silence": 2}
+STEADY = PATIENT | {"breaker_failures": 1000}
 
 
 class Reading:

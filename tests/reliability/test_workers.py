@@ -10,10 +10,9 @@ import psutil
 import pytest
 
 from tasks.store import Store
-from tests.cluster import chat_body
+from tests.cluster import FRAIL, chat_body
 from tests.reliability.proxy import Proxy
 from tests.reliability.support import (
-    FRAIL,
     PROMPT,
     STEADY,
     Reading,
@@ -47,10 +46,7 @@ def stack(shared_cluster):
 
 @pytest.fixture
 def cluster(shared_cluster, stack):
-    before = len(shared_cluster.processes)
     yield shared_cluster
-    for process in shared_cluster.processes[before:]:
-        process.kill()
     for sim in stack[1:]:
         sim.reset()
 

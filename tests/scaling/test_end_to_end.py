@@ -32,9 +32,7 @@ def engine_url(worker):
 def test_sleep_wake_grow_and_shrink_without_breaking_a_stream(cluster, etcd_server):
     etcd = {"etcd_url": etcd_server.url, "etcd_timeout": 30}
     web, clock = cluster.web(wait=False), cluster.clock(**QUICK, **etcd)
-    scaler = cluster.start(
-        "scaler", provider="local", drain_timeout=600, node_silence=60, stall_timeout=600, **etcd
-    )
+    scaler = cluster.start("scaler", provider="local", drain_timeout=600, stall_timeout=600, **etcd)
     # Targets that a loaded machine cannot miss, so that only the jobs decide the count.
     targets = ["--first-token-target=100", "--between-token-target=100"]
     added = cluster.run(

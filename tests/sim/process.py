@@ -11,6 +11,7 @@ from http.client import HTTPConnection
 from pathlib import Path
 
 from tests.sim.options import Options
+from tests.support import free_port
 
 ROOT = Path(__file__).parents[2]
 FAULTS = ("status", "error", "abort", "truncate", "garbage", "hangup", "reset", "stall", "silence", "exit")
@@ -31,6 +32,7 @@ class Sim:
 
     def __init__(self, **options):
         self.options = Options(**options)
+        self.options.port = self.options.port or free_port()
         self.process = None
 
     def __enter__(self):
