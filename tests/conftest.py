@@ -12,8 +12,10 @@ from tests.redis_server import RedisServer
 
 
 def pytest_configure():
-    # So that fixtures end their processes when the run is terminated.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # On SIGTERM, fixtures still end their processes. A shell's `&` ignores SIGINT, and children that
+    # inherited that would ignore a test's Ctrl-C.
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.default_int_handler)
 
 
 def own_namespace(server):
