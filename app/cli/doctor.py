@@ -5,7 +5,7 @@ import json
 import sys
 import textwrap
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -51,7 +51,8 @@ class Finding:
 @with_settings(settings=DoctorSettings, redis=RedisSettings)
 def command(as_json: bool, strict: bool, settings: DoctorSettings, redis: RedisSettings) -> None:
     """Check that Redis can keep every job and hold the cluster's connections. It changes no setting."""
-    findings = list(examine(Store(redis), settings))
+    with closing(Store(redis)) as store:
+        findings = list(examine(store, settings))
     if as_json:
         click.echo(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=2))
     else:

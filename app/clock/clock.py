@@ -40,7 +40,8 @@ class Clock:
 
     def run(self) -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda *_: self._stop.set())
+            # From a thread, because the interrupted code may hold the event's lock.
+            signal.signal(number, lambda *_: threading.Thread(target=self._stop.set).start())
         # A pass that is still running when the next is due is ordinary, and no cause for a warning.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         threads = ThreadPoolExecutor(len(self._always) + len(self._duties))

@@ -63,7 +63,9 @@ class Gauge(Struct, frozen=True):
 def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
     old = gauge.load
     step = _difference(reading.counters, gauge.last)
-    active = gauge.at is None or step is None or step.arrivals or reading.backlog or reading.running
+    # A job that waited at the last reading may be between the queue and a node at this one.
+    live = reading.backlog or reading.running or old.backlog
+    active = gauge.at is None or step is None or step.arrivals or live
     load = replace(
         old,
         measured=False,

@@ -7,12 +7,12 @@ from contextlib import suppress
 import psutil
 
 from tasks.settings import RedisSettings
-from tests.cluster import Cluster, Web
+from tests.cluster import PATIENT, Cluster, Web
 from tests.support import free_port, until
 
 
 def private_cluster(folder):
-    return Cluster(RedisSettings(data_dir=str(folder / "my data")), folder)
+    return Cluster(RedisSettings(data_dir=str(folder / "my data"), redis_timeout=30), folder, **PATIENT)
 
 
 def start_up(cluster, *args, wait=True, **settings):

@@ -6,19 +6,21 @@ from click.testing import CliRunner
 from app.cli import doctor
 from tasks.lease import CLOCK_LEASE, Lease
 from tasks.settings import RedisSettings
-from tests.cluster import Cluster
+from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
 from tests.support import free_port
 
 
 @pytest.fixture
 def server(tmp_path):
-    with RedisServer(tmp_path, "--appendonly", "yes") as server:
+    # With `everysec`, a slow disk would be a finding.
+    with RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "always") as server:
         yield server
 
 
 def run(url, *args):
-    return CliRunner().invoke(doctor.command, ["--redis-url", url, *args], catch_exceptions=False)
+    flags = ["--redis-url", url, "--redis-timeout=30", *args]
+    return CliRunner().invoke(doctor.command, flags, catch_exceptions=False)
 
 
 def examine(url, *args):
@@ -29,7 +31,7 @@ def examine(url, *args):
 
 
 def test_a_sound_cluster_passes_and_its_connections_are_counted(server, tmp_path):
-    with Cluster(RedisSettings(redis_url=server.url), tmp_path) as cluster:
+    with Cluster(RedisSettings(redis_url=server.url, redis_timeout=30), tmp_path, **PATIENT) as cluster:
         assert run(server.url, "--strict").exit_code == 1
         cluster.worker(cluster.sim())
         findings = examine(server.url)
@@ -38,7 +40,7 @@ def test_a_sound_cluster_passes_and_its_connections_are_counted(server, tmp_path
         Lease(cluster.store, CLOCK_LEASE, 600).renew()
         assert run(server.url, "--strict").exit_code == 0
 
-        found = examine(server.url, "--connection-limit", "10")["connections"]
+        found = examine(server.url, "--connection-limit", "11")["connections"]
         assert found["status"] == "fail" and "run at most 2 processes" in found["fix"]
         server.client.config_set("maxclients", 10)
         assert "the limit is 10" in run(server.url).stdout

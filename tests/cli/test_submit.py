@@ -24,6 +24,11 @@ def sim(shared_cluster):
     return sim
 
 
+@pytest.fixture(autouse=True)
+def _fresh_engine(sim):
+    sim.reset()
+
+
 @pytest.fixture(scope="module")
 def web(shared_cluster, sim):
     return shared_cluster.web(admin_key=KEY)
@@ -36,9 +41,14 @@ def run(web, *args, input=None, key=KEY):
 
 def start(cluster, web, *args):
     command = inferq_command("submit", "--url", web.url, "--api-key", KEY, *args)
-    return subprocess.Popen(
-        command, env=cluster.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
-    )
+    # A run in the background ignores SIGINT, and a child would inherit that. A handler it does not.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return subprocess.Popen(
+            command, env=cluster.env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        )
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def test_it_sends_the_flags_and_prints_only_the_answer(web, sim):
@@ -102,18 +112,22 @@ def test_it_streams_and_ctrl_c_cancels_the_job(shared_cluster, web, sim):
     assert process.communicate(timeout=60)[1] == ""
     assert process.returncode == 130
     until(lambda: sim.requests()[-1]["state"] == "aborted")
-    sim.release()
 
 
-def test_the_answer_carries_on_when_the_gateway_comes_back(shared_cluster, web, sim):
+def test_the_answer_carries_on_when_the_gateway_comes_back(web, sim, monkeypatch):
+    def restart_midway(chunks):
+        yield next(chunks)
+        web.kill()
+        sim.release()
+        web.start()
+        yield from chunks
+
+    show = submit._print
+    monkeypatch.setattr(submit, "_print", lambda chunks: show(restart_midway(chunks)))
+    monkeypatch.setattr(submit, "RESUME_FOR", 120)
     sim.hold(after=2)
-    process = start(shared_cluster, web, "Hi")
-    first = process.stdout.read(len(answer("Hi", 2)))
-    web.kill()
-    sim.release()
-    web.start()
-    assert first + process.stdout.read() == answer("Hi", 16) + "\n"
-    assert process.wait(60) == 0
+    done = run(web, "Hi")
+    assert (done.exit_code, done.stdout) == (0, answer("Hi", 16) + "\n")
 
 
 def test_a_model_cannot_drive_the_terminal(monkeypatch):

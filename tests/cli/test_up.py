@@ -1,23 +1,22 @@
-"""One `inferq up` with its private Redis, run from a folder that holds a user's own `app.py` and `tasks/`."""
+"""One `inferq up` with its private Redis, run from a folder that holds a user's own `app.py` and `tasks/`.
+
+The tests share it, so none may change it.
+"""
 
 import json
 import re
 import shlex
 import stat
-from contextlib import suppress
 
 import pytest
 import requests
 
-from tasks.bridged import BridgedEngine, add_engine
 from tasks.datadir import redis_socket
 from tasks.errors import EXIT_SETUP
-from tasks.fleet import drain_worker
-from tasks.store import OUTAGES
 from tests.cli.running import alive, private_cluster, start_up
 from tests.cluster import chat_body, text_of
 from tests.sim import answer, engine_cmd
-from tests.support import free_port, until
+from tests.support import free_port
 
 
 @pytest.fixture(scope="module")
@@ -33,21 +32,13 @@ def machine(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def up(machine):
-    return start_up(
-        machine,
-        "--workers",
-        "3",
-        "--engine-cmd",
-        engine_cmd(),
-        "--admin-key",
-        "s3cret-key",
-        admin_key="s3cret-key",
-    )
+    flags = ("--workers=2", "--engine-cmd", engine_cmd(), "--admin-key=s3cret-key")
+    return start_up(machine, *flags, admin_key="s3cret-key")
 
 
 def test_the_sdk_gets_an_answer_once_the_banner_shows(machine, up):
     assert {(node.spec.name, node.state, node.spec.slots) for node in machine.nodes()} == {
-        (f"worker-{number}", "ready", 3) for number in (1, 2, 3)
+        (f"worker-{number}", "ready", 3) for number in (1, 2)
     }
     stream = up.openai().chat.completions.create(**chat_body(max_tokens=5), stream=True)
     assert text_of(stream) == answer("Hello", 5)
@@ -84,7 +75,7 @@ def test_the_private_redis_is_durable_and_closed_to_others(machine, up):
 def test_other_commands_find_it(machine, up):
     assert machine.run("submit", "Hi", admin_key=up.key).stdout == answer("Hi", 16) + "\n"
     findings = {each["check"]: each for each in json.loads(machine.run("doctor", "--json").stdout)}
-    assert (findings["eviction"]["status"], findings["nodes"]["text"]) == ("ok", "3 of 3 ready.")
+    assert (findings["eviction"]["status"], findings["nodes"]["text"]) == ("ok", "2 of 2 ready.")
 
 
 def test_a_second_up_on_the_folder_gets_one_sentence(machine, up):
@@ -92,49 +83,3 @@ def test_a_second_up_on_the_folder_gets_one_sentence(machine, up):
     assert second.returncode == EXIT_SETUP
     assert re.fullmatch(rf"inferq: Another `inferq up` \(process {up.process.pid}, .*\.\n", second.stderr)
     assert up.get("/ready").ok
-
-
-def test_whatever_is_killed_comes_back_and_the_job_is_kept(machine, up):
-    job = up.submit()
-    up.result(job)
-    names = ("redis-server", "web", "clock", "worker-1", "app.cli.local.keeper")
-    victims = [up.child(name) for name in names]
-    orphans = [child for victim in victims for child in victim.children(recursive=True)]
-    machine.store.redis.config_set("appendfsync", "always")
-    machine.store.redis.set("written", 1)
-    for victim in victims:
-        victim.kill()
-    until(lambda: not alive(victims + orphans))
-    until(lambda: all(up.child(name) for name in names))
-
-    def serves():
-        with suppress(requests.ConnectionError, *OUTAGES):
-            node = machine.node("worker-1")
-            return up.get("/ready").ok and (node.info.pid, node.state) == (up.child("worker-1").pid, "ready")
-
-    until(serves)
-    assert up.result(job)["status"] == up.result(up.submit())["status"] == "completed"
-    assert "worker-1 was ended by signal 9; it starts again" in up.log
-
-
-def test_a_bridge_starts_when_an_engine_is_added(machine, up):
-    assert up.child("bridge") is None
-    add_engine(machine.store, BridgedEngine(url=machine.sim(model="added").url))
-    until(lambda: (node := machine.node("bridge")) and node.state == "ready")
-    assert up.chat(model="added").ok
-
-
-def test_a_drained_worker_stays_away(machine, up):
-    drain_worker(machine.store, "worker-3")
-    up.wait_for("worker-3 was drained")
-    assert up.child("worker-3") is None
-    assert up.chat().ok
-
-
-def test_ctrl_c_leaves_nothing_behind(machine, up):
-    family = up.family()
-    up.interrupt()
-    assert up.process.wait(90) == 0
-    assert alive(family) == []
-    assert "did not stop" not in up.log
-    assert not redis_socket(machine.folder / "my data").exists()

@@ -1,15 +1,20 @@
-"""The ways in which `inferq up` starts, refuses to start, and ends."""
+"""The ways in which `inferq up` starts, refuses to start, meets the end of a child, and ends."""
 
 import re
 import socket
 import subprocess
+from contextlib import suppress
 
 import pytest
+import requests
 
+from tasks.bridged import BridgedEngine, add_engine
 from tasks.datadir import redis_socket
 from tasks.errors import EXIT_SETUP
+from tasks.fleet import drain_worker, forget_node
+from tasks.store import OUTAGES
 from tests.cli.running import alive, private_cluster, start_up
-from tests.cluster import chat_body, sse_events, text_of
+from tests.cluster import FRAIL, chat_body, sse_events, text_of
 from tests.sim import answer, engine_cmd
 from tests.support import free_port, until
 
@@ -65,7 +70,7 @@ def test_a_damaged_redis_file_is_named_and_kept(machine):
 def test_it_says_why_it_waits_and_sigterm_lets_a_stream_finish(cluster):
     sim = cluster.sim()
     sim.kill()
-    up = start_up(cluster, "--engine", sim.url, wait=False, data_dir=cluster.folder)
+    up = start_up(cluster, "--engine", sim.url, wait=False, data_dir=cluster.folder, drain_timeout=600)
     up.wait_for("worker-1: Cannot reach the engine at")
     assert "inferq is ready" not in up.log
     sim.start()
@@ -81,16 +86,57 @@ def test_it_says_why_it_waits_and_sigterm_lets_a_stream_finish(cluster):
     assert (up.process.wait(90), alive(family)) == (0, [])
 
 
+def test_whatever_is_killed_comes_back_and_ctrl_c_leaves_nothing(machine):
+    up = start_up(machine, "--engine-cmd", engine_cmd())
+    job, (first,) = up.submit(), machine.nodes()
+    up.result(job)
+    names = ("redis-server", "web", "clock", "worker-1", "app.cli.local.keeper")
+    victims = [up.child(name) for name in names]
+    orphans = [child for victim in victims for child in victim.children(recursive=True)]
+    machine.store.redis.config_set("appendfsync", "always")
+    machine.store.redis.set("written", 1)
+    for victim in victims:
+        victim.kill()
+    until(lambda: not alive(victims + orphans))
+
+    def serves():
+        with suppress(requests.ConnectionError, *OUTAGES):
+            node = machine.node("worker-1")
+            return up.get("/ready").ok and node.id != first.id and node.state == "ready"
+
+    until(lambda: all(up.child(name) for name in names) and serves())
+    forget_node(machine.store, first)
+    assert up.result(job)["status"] == up.result(up.submit())["status"] == "completed"
+    assert "worker-1 was ended by signal 9; it starts again" in up.log
+
+    family = up.family()
+    up.interrupt()
+    assert (up.process.wait(90), alive(family)) == (0, [])
+    assert "did not stop" not in up.log
+    assert not redis_socket(machine.folder / "my data").exists()
+
+
+def test_a_drained_worker_stays_away_and_an_added_engine_gets_a_bridge(machine):
+    sim = machine.sim()
+    up = start_up(machine, "--engine", sim.url)
+    drain_worker(machine.store, "worker-1")
+    up.wait_for("worker-1 was drained")
+    assert up.child("bridge") is None
+    add_engine(machine.store, BridgedEngine(url=sim.url))
+    assert up.chat().ok
+    assert (up.child("worker-1"), machine.node("bridge").state) == (None, "ready")
+
+
 def test_a_job_outlives_kill_9_and_a_second_ctrl_c(machine):
     sim, port = machine.sim(dialect="vllm"), free_port()
     sim.hold(after=2)
     settings = {"engine": sim.url, "port": port, "drain_timeout": 600, "stall_timeout": 600}
-    up = start_up(machine, **settings)
+    up = start_up(machine, **settings, **FRAIL)
     job, family = up.submit(chat_body(max_tokens=9)), up.family()
     until(lambda: sim.stats()["held"])
     up.kill()
 
-    up = start_up(machine, **settings)
+    up = start_up(machine, **settings, **FRAIL)
     assert alive(family) == []
     until(lambda: sim.stats()["seen"] >= 2 and sim.stats()["held"])
     family = up.family()

@@ -4,6 +4,7 @@ import psutil
 import requests
 
 from app.scaling import book, models
+from app.scaling.book import Plan
 from app.scaling.by_hand import set_counts
 from app.scaling.declaration import parse_spec
 from app.scaling.settings import EtcdSettings
@@ -15,7 +16,7 @@ from tests.scaling.support import join
 from tests.sim import answer, engine_cmd
 from tests.support import until
 
-QUICK = {"plan_interval": 0.1, "plan_window": 1, "scale_down_delay": 0.5, "idle_timeout": 1}
+QUICK = {"plan_interval": 0.1, "plan_window": 1, "idle_timeout": 1}
 
 
 def pool(cluster):
@@ -60,8 +61,10 @@ def test_sleep_wake_grow_and_shrink_without_breaking_a_stream(cluster, etcd_serv
     assert cluster.counts()["interruptions"] == 0
 
     assert cluster.run("scale", "--workers=1", "--wait=60", **etcd).stdout == "Decision 3 is carried out.\n"
+    # Released while the streams still count as load, the pool would first grow again.
+    until(lambda: book.get_all(cluster.store, "plans", Plan)["sim"].memories["mixed"].needs[-1][1] == 0)
     models.unpin(cluster.store, "sim")
-    until(lambda: not any(worker.is_running() for worker in workers))
+    until(lambda: pool(cluster).desired == 0 and not any(worker.is_running() for worker in workers))
     assert [entry.counts["mixed"] for entry in reversed(book.decisions(cluster.store))] == [0, 1, 2, 1, 0]
     assert book.decisions(cluster.store)[0].reason == "no job for 1 s"
     assert "duty.failed" not in clock.log

@@ -1,7 +1,7 @@
 import random
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
@@ -128,6 +128,11 @@ def test_counters_that_were_reset_are_missing_data():
     assert not observe(1, Reading(Counters(arrivals=3)), gauge, 10).load.measured
 
 
+def test_a_job_that_has_just_left_the_queue_is_not_silence():
+    gauge = observe(0, Reading(Counters(), backlog=1), Gauge(), 10)
+    assert observe(5, Reading(Counters()), gauge, 10).load.active_at == 5
+
+
 def test_only_a_live_job_wakes_a_model():
     pool = Pool()
     assert pool.run(20, rate=5) == 0  # they came, and their clients left
@@ -186,7 +191,7 @@ def test_gpus_go_where_jobs_wait(claims, budget, granted):
 small = st.integers(0, 5)
 
 
-@settings(deadline=None, max_examples=50)
+@settings(deadline=None, max_examples=50, suppress_health_check=[HealthCheck.too_slow])
 @given(
     st.lists(st.builds(Claim, st.sampled_from("abc"), *[small] * 5, st.booleans()), max_size=6),
     st.integers(0, 30),
