@@ -6,7 +6,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tasks.errors import SetupError
-from tests.builtin.tiny import WINDOW, Local, generate, load, prompt_of, reference, save_model
+from tests.builtin.tiny import (
+    WINDOW,
+    Local,
+    assert_as_generate,
+    generate,
+    load,
+    prompt_of,
+    reference,
+    save_model,
+)
 from workers.builtin.architectures import DECODERS
 from workers.builtin.packing import pack_linears
 
@@ -39,9 +48,8 @@ def test_greedy_output_equals_generate_in_a_chunked_batch(kind, tmp_path):
     answer = Local(tmp_path, batch_tokens=13, block_size=4).whole(prompt=prompts, max_tokens=20)
 
     model = reference(tmp_path)
-    assert [choice["token_ids"] for choice in answer["choices"]] == [
-        generate(model, each, 20) for each in prompts
-    ]
+    for prompt, choice in zip(prompts, answer["choices"], strict=True):
+        assert_as_generate(model, prompt, choice["token_ids"], 20)
     assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
 

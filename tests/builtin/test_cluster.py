@@ -13,6 +13,7 @@ from tests.builtin.support import MODEL, SECRET
 from tests.builtin.tiny import generate, prompt_of, reference
 from tests.cluster import Cluster, Process, text_of
 from tests.redis_server import RedisServer
+from tests.support import until
 
 STORY = [{"role": "user", "content": "Tell me a long story about a fox."}]
 LENGTH = 60
@@ -25,8 +26,8 @@ def attempts(web, response):
 @pytest.mark.timeout(400)
 def test_a_real_model_answers_as_generate_does_whether_mixed_interrupted_or_split(cluster):
     workers = [
-        cluster.worker(name=role, role=role, model=MODEL, device="cpu", threads=1, wait=False, **settings)
-        for role, settings in {"mixed": {"node_silence": 5}, "prefill": {}, "decode": {}}.items()
+        cluster.worker(name=role, role=role, model=MODEL, device="cpu", threads=1, wait=False)
+        for role in ("mixed", "prefill", "decode")
     ]
     web = cluster.web()
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
@@ -48,20 +49,24 @@ def test_a_real_model_answers_as_generate_does_whether_mixed_interrupted_or_spli
         chat.create(**story, stream=True, extra_body={"made_up": 1})
     assert refused.value.param == "made_up"
 
-    # The mixed node starts the answer and dies; the pair finishes it.
-    stream = chat.create(**story, stream=True, stream_options={"include_usage": True})
-    chunks = [next(stream) for _ in range(3)]
-    workers[0].kill()
-    fleet.pause_nodes(cluster.store, [cluster.node("prefill")], False)
-    chunks += stream
+    # The mixed node dies in an answer that is too long for any machine to end first; the pair carries on.
+    with chat.create(**story | {"max_tokens": 2000}, stream=True, extra_body={"ignore_eos": True}) as stream:
+        chunks = [next(stream) for _ in range(3)]
+        workers[0].kill()
+        fleet.forget_node(cluster.store, cluster.node("mixed"))
+        fleet.pause_nodes(cluster.store, [cluster.node("prefill")], False)
+        job_id = stream.response.headers["x-request-id"]
+        until(lambda: (attempt := cluster.job(job_id).attempt) and attempt.first_token)
+        while len(text_of(chunks)) < len(expected):
+            chunks.append(next(stream))
     assert text_of(chunks) == expected
-    assert (chunks[-1].usage.prompt_tokens, chunks[-1].usage.completion_tokens) == (len(prompt), LENGTH)
     assert len({chunk.id for chunk in chunks}) == 1
-    assert sum(bool(chunk.choices[0].delta.role) for chunk in chunks[:-1]) == 1
+    assert sum(bool(chunk.choices[0].delta.role) for chunk in chunks) == 1
     assert [attempt["node"] for attempt in attempts(web, stream.response)] == ["mixed", "decode"]
 
     split = chat.with_raw_response.create(**story | {"max_tokens": 20})
     assert split.parse().choices[0].message.content == tokenizer.decode(tokenizer.encode(expected)[:20])
+    assert (split.parse().usage.prompt_tokens, split.parse().usage.completion_tokens) == (len(prompt), 20)
     assert split.parse().usage.prompt_tokens_details.cached_tokens >= 32
     assert [attempt["prefill"]["protocol"] for attempt in attempts(web, split)] == ["ipc"]
     assert chat.create(**sampled).choices == sampled_when_mixed

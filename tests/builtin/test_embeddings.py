@@ -80,6 +80,7 @@ def test_each_kind_of_model_says_what_it_serves(embedder, local):
 
 def save_encoder(folder, pooling, *more_modules):
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
     transformers.BertModel(transformers.BertConfig(vocab_size=264, **sizes)).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     kinds = ["Transformer", "Pooling", *more_modules]

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from http.client import HTTPConnection
 from pathlib import Path
@@ -19,7 +20,8 @@ from tests.builtin.support import call, decode_leg, hear, launched, started, wai
 from tests.support import until
 from workers.engines.transport import Transport
 
-ENDLESS = {"say": "hi", "ignore_eos": True, "max_tokens": 4000}
+# Half a million tokens: far more than any machine makes while a test looks away.
+ENDLESS = {"say": "hi", "ignore_eos": True, "max_tokens": 4000, "n": 128}
 
 # A worker in small: gevent-patched, with a prefill engine that holds a ticket.
 WORKER = """
@@ -41,6 +43,10 @@ def engine(tiny_model):
         yield engine
     assert not psutil.pid_exists(pid)
     assert not psutil.pid_exists(engine.child.pid)
+
+
+def wait_idle(engine):
+    until(lambda: (load := engine.load(None)).running == load.waiting == 0)
 
 
 def test_it_describes_itself(engine, tiny_model):
@@ -89,18 +95,19 @@ def test_hanging_up_cancels_the_work(engine, stream):
     before = engine.statistics()["steps"]
     with closing(HTTPConnection(http.name.removeprefix("http://"))) as connection:
         connection.request("POST", CHAT, json.dumps(call(**ENDLESS, stream=stream).body), http.headers)
-        until(lambda: engine.load(None).running == 1)
-    until(lambda: engine.load(None).running == 0)
+        until(lambda: engine.load(None).running)
+    wait_idle(engine)
     assert engine.statistics()["steps"] - before < ENDLESS["max_tokens"]
 
 
 def test_a_job_that_cannot_start_in_time_goes_back_to_the_queue(engine):
-    with closing(engine.run(call(prompt=[[token] * 4000 for token in range(1, 9)], max_tokens=1))) as hog:
+    prompts = [[token] * 4000 for token in range(1, 129)]
+    with closing(engine.run(call(prompt=prompts, max_tokens=1))) as hog:
         next(hog)
         with pytest.raises(Busy, match="Earlier jobs"):
             next(engine.run(call(say="hi")))
         assert next(hog).data["choices"][0]["index"] == 1
-    until(lambda: engine.load(None).running == engine.load(None).waiting == 0)
+    wait_idle(engine)
 
 
 def test_flush_empties_the_prefix_cache(engine):
@@ -108,27 +115,36 @@ def test_flush_empties_the_prefix_cache(engine):
         [whole] = engine.run(call(prompt=prompt, max_tokens=1, stream=False))
         return whole.data["usage"]["prompt_tokens_details"]["cached_tokens"]
 
-    assert [cached("x" * 20), cached("x" * 20)] == [0, 16]
+    assert [cached("xy" * 10), cached("xy" * 10)] == [0, 16]
     engine.flush()
-    assert cached("x" * 20) == 0
+    assert cached("xy" * 10) == 0
 
 
-def test_it_outlives_signals_and_comes_back_after_a_kill(engine, local):
+def test_it_outlives_signals_and_comes_back_after_a_kill(engine, local, monkeypatch):
+    def spawn_when_allowed(spawn=engine.child._spawn):
+        due.set()
+        allowed.wait(60)
+        return spawn()
+
+    due, allowed = threading.Event(), threading.Event()
+    monkeypatch.setattr(engine.child, "_spawn", spawn_when_allowed)
+    body = {"say": "hi", "ignore_eos": True, "max_tokens": 15}
+    heard = list(engine.run(call(**body)))[:5]
     outputs = engine.run(call(**ENDLESS))
-    heard = [next(outputs) for _ in range(5)]
+    next(outputs)
     pid = engine.child.pid
     os.kill(pid, signal.SIGTERM)
     os.kill(pid, signal.SIGINT)
     engine.flush()
     os.kill(pid, signal.SIGKILL)
     with pytest.raises(Died):
-        heard.extend(outputs)
-    until(lambda: engine.child.pid != pid)
-    with pytest.raises(Unreachable, match=r"starting|loading|reading"):
+        list(outputs)
+    assert due.wait(60)
+    with pytest.raises(Unreachable, match="restarting"):
         engine.discover()
 
+    allowed.set()
     wait_healthy(engine)
-    body = ENDLESS | {"max_tokens": len(heard) + 10}
     heard += engine.run(call(hear(heard).resume(), **body))
     assert hear(heard) == local.hear(**body)
 

@@ -65,15 +65,15 @@ def test_a_model_that_gives_nan_fails_instead_of_answering():
 
 
 def test_a_seed_repeats_an_answer_and_choices_differ(local):
-    def texts(**params):
+    def answers(**params):
         answer = local.whole(say="hi", temperature=1, max_tokens=12, ignore_eos=True, **params)
         assert answer["usage"]["completion_tokens"] == 12 * params.get("n", 1)
         assert answer["usage"]["prompt_tokens"] == len("<user>hi\n<assistant>")
-        return [choice["message"]["content"] for choice in answer["choices"]]
+        return [tuple(choice["token_ids"]) for choice in answer["choices"]]
 
-    three = texts(seed=-7, n=3)
-    assert three == texts(seed=-7, n=3)
-    assert len({*three, *texts(seed=8), *texts(), *texts()}) == 6
+    three = answers(seed=-7, n=3)
+    assert three == answers(seed=-7, n=3)
+    assert len({*three, *answers(seed=8), *answers(), *answers()}) == 6
 
 
 def test_penalties_and_bias_follow_openais_formula(tiny_model, local):

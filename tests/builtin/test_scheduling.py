@@ -3,8 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tasks.errors import Refusal
-from tests.builtin.tiny import BLOCK_BYTES, Local, prompt_of
-from tests.support import until
+from tests.builtin.support import call
+from tests.builtin.tiny import BLOCK_BYTES, Local, load, prompt_of
+from workers.builtin.server import Request
 
 
 def cached(local, prompt):
@@ -40,9 +41,8 @@ def test_answers_that_outgrow_the_budget_give_way_and_end_unchanged(tiny_model, 
     body = {"prompt": [prompt_of(10, seed) for seed in range(4)], "max_tokens": 120, "ignore_eos": True}
     body |= {"temperature": 1, "seed": 4}
     assert small.whole(**body)["choices"] == local.whole(**body)["choices"]
-    load = small.service.load()
-    assert load["preemptions"] > 0
-    assert load["kv_usage"] == 0
+    assert small.service.load()["preemptions"] > 0
+    assert small.service.load()["kv_usage"] == 0
 
 
 def test_what_can_never_fit_the_budget_is_refused_and_what_just_fits_is_served(tiny_model):
@@ -72,10 +72,14 @@ def test_requests_that_come_and_go_do_not_disturb_each_other(local):
 
 
 def test_closing_a_stream_frees_its_running_and_waiting_choices(tiny_model):
-    local = Local(tiny_model, kv_memory=200 * BLOCK_BYTES, batch_tokens=4000)
-    chunks = local.ask(prompt=[prompt_of(1700, 1), prompt_of(1700, 2)], max_tokens=1500, ignore_eos=True)
+    service = load(tiny_model, kv_memory=10 * BLOCK_BYTES)
+    job = call(prompt=[prompt_of(90, 1), prompt_of(90, 2)], max_tokens=50, ignore_eos=True)
+    # With no thread of its own, the engine takes a step only when this one waits for a token.
+    step = service._scheduler.step
+    chunks = service.answer(Request(job.endpoint, job.body, {}, step))
     next(chunks)
-    assert [local.service.load()[name] for name in ("running", "waiting")] == [1, 1]
+    assert [service.load()[name] for name in ("running", "waiting")] == [1, 1]
     chunks.close()
-    until(lambda: not any(local.service.load()[name] for name in ("running", "waiting", "tokens")))
-    assert local.service.load()["prompt_tokens_computed"] == 1700
+    step()
+    assert [service.load()[name] for name in ("running", "waiting", "tokens")] == [0, 0, 0]
+    assert service.load()["prompt_tokens_computed"] == 90

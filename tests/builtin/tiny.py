@@ -78,6 +78,15 @@ def generate(model, prompt, count, **options):
     return output[0, len(prompt) :].tolist()
 
 
+def assert_as_generate(model, prompt, tokens, count):
+    """They may part only at a tie, which each kind of CPU rounds its own way."""
+    expected = generate(model, prompt, count)
+    if tokens != expected:
+        at = next(at for at, pair in enumerate(zip(tokens, expected, strict=True)) if pair[0] != pair[1])
+        logits = model(torch.tensor([prompt + expected[:at]])).logits[0, -1]
+        assert abs(logits[expected[at]] - logits[tokens[at]]) < 1e-3, f"{tokens} != {expected}"
+
+
 def prompt_of(length, seed=0):
     return torch.randint(1, 257, (length,), generator=torch.Generator().manual_seed(seed)).tolist()
 

@@ -42,11 +42,13 @@ class Scheduler:
 
     def run(self) -> NoReturn:
         while True:
-            while not self._orders.empty() or not (self.running or self.waiting):
+            if not (self.running or self.waiting):
                 self._orders.get()()
             self.step()
 
     def step(self) -> None:
+        while not self._orders.empty():
+            self._orders.get()()
         with torch.inference_mode():
             self._drop_cancelled()
             self._make_room()
