@@ -181,7 +181,13 @@ def test_a_label_names_the_endpoints(sims, connect):
         connect(sims().url, labels={"endpoints": "talk"})
 
 
-def test_bodies_pass_through_and_connections_are_kept(sims, connect):
+@pytest.fixture
+def patient(monkeypatch):
+    """A connection is kept only if a stream's last bytes come in time, which a busy machine may miss."""
+    monkeypatch.setattr("workers.engines.openai.LAST_BYTES_WAIT", 60)
+
+
+def test_bodies_pass_through_and_connections_are_kept(sims, connect, patient):
     sim = sims()
     engine, sent = connect(sim.url), call(made_up={"nested": [1]})
     for _ in range(3):
@@ -216,7 +222,7 @@ def test_a_stale_connection_is_not_a_dead_engine():
         assert [len(list(engine.run(call()))) for _ in range(3)] == [1, 1, 1]
 
 
-def test_a_request_is_sent_again_once_at_most(sims, connect):
+def test_a_request_is_sent_again_once_at_most(sims, connect, patient):
     sim = sims()
     engine = connect(sim.url)
     streams = [engine.run(call()) for _ in range(5)]

@@ -54,7 +54,7 @@ def test_either_leg_may_fail(web, legs, failing, after):
     job = web.result(web.submit(chat_body(PROMPT, model=legs[0].options.model)))
     assert job["result"]["choices"][0]["message"]["content"] == answer(PROMPT)
     assert len(job["attempts"]) == 2
-    assert legs[1].requests()[-1]["tokens"] == 16 - after
+    assert [each["tokens"] for each in legs[1].requests() if each["state"] == "completed"] == [16 - after]
 
 
 def test_cancelling_stops_both_legs(web, legs):

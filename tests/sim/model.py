@@ -67,9 +67,6 @@ class Model:
         self.queue = deque()
         self.live = {}  # each job and its task, by the job's identity
         self.running = self.held = 0
-        self.reset()
-
-    def reset(self):
         self.records = deque(maxlen=HISTORY)
         names = "seen completed aborted most_at_once prompt_tokens cached_tokens tokens flushes connections"
         self.counts = dict.fromkeys(names.split(), 0)

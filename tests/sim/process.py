@@ -104,7 +104,7 @@ class Sim:
         self._control(options=options)
 
     def reset(self):
-        """Make a shared engine as new: running, with no faults, gate, history or cache."""
+        """Make a shared engine as new: running, with no faults, gate, history, load or cache."""
         self.start().resume()
         options = dataclasses.asdict(self.options)
         del options["bootstrap_port"]

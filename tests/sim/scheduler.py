@@ -90,12 +90,12 @@ class Scheduler(Sglang, service.SglangSchedulerServicer):
         limit = 1 if self.options.role == "prefill" else request.sampling_params.max_new_tokens or None
         form = SimpleNamespace(body=body, job=Job(record, prompt.split(), subject, limit))
         self.model.script(form.job)
-        made, finish = [], "stop"
+        model, made, finish = self.model, [], "stop"
         try:
-            async with self.model.slot(form.job):
+            async with model.slot(form.job):
                 await self.transfer(form)
-                await self.model.prefill(form.job)
-                async for _, piece in self.model.generate(form.job):
+                await model.prefill(form.job)
+                async for _, piece in model.generate(form.job):
                     for token in self.tokenizer.encode(piece).ids[: limit and limit - len(made)]:
                         made.append(token)
                         yield pb.GenerateResponse(chunk=pb.GenerateStreamChunk(token_ids=[token]))

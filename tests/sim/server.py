@@ -96,13 +96,13 @@ class OpenAI:
         return data
 
     def control(self, request):
-        order, model = request.json(), self.model
-        if order.get("reset"):
-            model.faults.clear()
-            model.cache.blocks.clear()
-            model.reset()
+        order, earlier = request.json(), self.model
         if order.get("release") or order.get("reset"):
-            model.release()
+            earlier.release()
+        if order.get("reset"):
+            # Requests that have yet to end stay with the earlier model, and count for nothing in this one.
+            self.model = Model(self.options)
+        model = self.model
         if order.get("clear_faults"):
             model.faults.clear()
         if "fault" in order:
@@ -113,7 +113,7 @@ class OpenAI:
             if not hasattr(self.options, name):
                 raise Refuse(400, f"There is no option {name}.")
             setattr(self.options, name, value)
-        model.admit()
+        earlier.admit()
         return {}
 
     async def handle(self, request, connection):
