@@ -21,6 +21,7 @@ from tasks.engine import (
 )
 from tasks.errors import SetupError
 from tests.engines.calls import PROMPT, call, finish_of, text_of
+from tests.engines.test_openai import http, scripted
 from tests.sim import Sim, answer, tokens
 from tests.support import until
 
@@ -47,6 +48,13 @@ def test_an_engine_is_detected_and_described(sims, connect, dialect, slots, endp
     assert labels.items() <= found.labels.items()
     assert "secret-key" not in repr(found)
     assert sim.stats()["seen"] == 0
+
+
+def test_an_engine_with_no_served_name_goes_by_its_path(connect):
+    info = http('{"model_path": "/models/big"}')
+    with scripted(lambda head, _: info if " /get_model_info " in head else http("", 404)) as url:
+        found = connect(url).found
+    assert (found.kind, found.models) == ("sglang", ["/models/big"])
 
 
 def test_a_named_kind_overrides_detection(sims, connect):
@@ -90,6 +98,15 @@ def test_an_answer_is_continued_with_new_text_alone(sims, connect, dialect, stre
     assert finish_of(outputs) == "length"
     assert outputs[-1].data["usage"]["completion_tokens"] == 5
     assert resumed.body == before
+
+
+@pytest.mark.parametrize(("dialect", "limit"), [("vllm", 12), ("sglang", 12), ("llamacpp", None)])
+def test_a_continued_completion_gets_the_rest_of_the_default_limit(sims, connect, dialect, limit):
+    sim, begun = sims(dialect), tokens(PROMPT, 4)
+    engine = connect(sim.url)
+    for each in (call(COMPLETIONS, resume=begun), call(COMPLETIONS), call(resume=begun)):
+        list(engine.run(each))
+    assert [each["body"].get("max_tokens") for each in sim.requests()] == [limit, None, None]
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "llamacpp"])

@@ -66,6 +66,8 @@ def test_it_continues_from_text_when_there_are_no_ids(sim, connect):
     engine, resumed = connect(sim.url), call(resume=Resume(WHOLE[:20], 3, None))
     assert engine.continuation(resumed) == "text"
     assert text_of(engine.run(resumed)) == WHOLE[20:]
+    *_, last = engine.run(call(COMPLETIONS, resume=resumed.resume))
+    assert last.data["usage"]["completion_tokens"] == 16 - 3
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from tasks.errors import SetupError
 # prefill: a last assistant message alone
 # prefix:  a last assistant message marked `"prefix": true`
 CHAT_STYLES = ("flags", "prefill", "prefix", "none")
+COMPLETION_TOKENS = 16  # vLLM's and SGLang's limit for a completion that names none
 
 
 def chat_style(labels: Mapping[str, str], default: str) -> str:
@@ -46,6 +47,13 @@ def continued_body(call: Call, style: str) -> Json:
         last["prefix"] = True
     flags = {"continue_final_message": True, "add_generation_prompt": False} if style == "flags" else {}
     return body | flags | {"messages": [*messages, last]}
+
+
+def rest_of_default_limit(call: Call) -> Json:
+    """The engine takes the text so far for prompt, and would grant its default limit afresh."""
+    if call.resume and call.endpoint == COMPLETIONS and "max_tokens" not in call.body:
+        return {"max_tokens": max(COMPLETION_TOKENS - call.resume.tokens, 1)}
+    return {}
 
 
 def _single_prompt(body: Json) -> str | None:

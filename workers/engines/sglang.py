@@ -19,7 +19,7 @@ from tasks.engine import (
     Leg,
     Output,
 )
-from workers.engines import counts, sglang_info
+from workers.engines import counts, resume, sglang_info
 from workers.engines.facts import nested, objects, positive
 from workers.engines.openai import OpenAIEngine
 from workers.engines.transport import Transport
@@ -84,7 +84,7 @@ class SglangEngine(OpenAIEngine):
         self.require(reply, "/flush_cache")
 
     def request_body(self, call: Call) -> Json:
-        body = dict(super().request_body(call))
+        body = super().request_body(call) | resume.rest_of_default_limit(call)
         if adapter := self._adapters.get(body.get("model", "")):
             body["model"] = adapter
         if call.rank is not None:

@@ -17,7 +17,7 @@ from tasks.engine import (
     Json,
     Output,
 )
-from workers.engines import counts, metrics
+from workers.engines import counts, metrics, resume
 from workers.engines.facts import nested, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 
@@ -111,6 +111,9 @@ class VllmEngine(OpenAIEngine):
             raise EngineError("vLLM empties its cache only when it is started with VLLM_SERVER_DEV_MODE=1.")
         if self.require(reply, "/reset_prefix_cache").object().get("success") is False:
             raise EngineError("vLLM kept its cache, because running requests hold blocks.")
+
+    def request_body(self, call: Call) -> Json:
+        return super().request_body(call) | resume.rest_of_default_limit(call)
 
     def request_headers(self, call: Call) -> dict[str, str]:
         headers = super().request_headers(call)

@@ -6,6 +6,7 @@ from typing import Any
 
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Call, Json, Rejected
 from workers.engines.facts import nested, objects
+from workers.engines.resume import COMPLETION_TOKENS
 from workers.engines.sglang_grpc.tokenizer import ChatTokenizer
 
 # Protobuf sends a missing number as zero, so each needs its neutral value.
@@ -38,7 +39,6 @@ FIELDS = {
     EMBEDDINGS: SHARED | {"input", "encoding_format"},
 }
 NEUTRAL = {"n": (1,), "best_of": (1,), "tool_choice": ("none", "auto")}
-DEFAULT_COMPLETION_TOKENS = 16
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1000
 
@@ -114,7 +114,10 @@ def token_limit(call: Call) -> int | None:
             if type(limit) is not int or not 0 < limit < 2**31:
                 raise refusal(name, "must be a positive whole number")
             return limit
-    return DEFAULT_COMPLETION_TOKENS if call.endpoint == COMPLETIONS else None
+    if call.endpoint != COMPLETIONS:
+        return None
+    as_prompt = call.resume.tokens if call.resume and call.resume.token_ids is None else 0
+    return max(COMPLETION_TOKENS - as_prompt, 1)
 
 
 def sampling(body: Json, defaults: Json, made: int) -> Json:
