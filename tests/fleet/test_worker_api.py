@@ -2,6 +2,7 @@ import pytest
 
 from tests.cluster import sse_events, text_of
 from tests.sim import answer
+from tests.sim.scheduler import byte_tokenizer
 from tests.support import free_port, until
 
 
@@ -69,6 +70,31 @@ def test_an_engine_is_unhealthy_until_it_has_answered(shared_cluster, web, add):
     assert web.get("/ready").ok
 
 
+def test_a_wrong_key_is_named_and_can_be_changed(shared_cluster, web, bridge, add):
+    sim = shared_cluster.sim(api_key="right-secret")
+    location = web.post("/workers", json={"url": sim.url, "api_key": "wrong-secret"}).json()["location"]
+    until(lambda: "refused the worker's key" in web.get(location).text)
+    assert "wrong-secret" not in web.get(location).text + bridge.log
+    assert web.request("PATCH", location, json={"api_key": "right-secret"}).status_code == 202
+    until(lambda: web.get(location).json()["is_healthy"])
+    assert web.chat().ok
+
+
+def test_a_pair_is_added_with_its_types_bootstrap_port_tokenizer_and_template(
+    shared_cluster, web, add, tmp_path
+):
+    byte_tokenizer().save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text('{"bos_token": "^"}')
+    (template := tmp_path / "own.jinja").write_text("{{ bos_token }}{{ messages[0].content }}")
+    port, own = free_port(), {"tokenizer_path": str(tmp_path), "chat_template": str(template)}
+    prefill = shared_cluster.sim(dialect="sglang-grpc", role="prefill", bootstrap_port=port)
+    prefill.configure(bootstrap_port=free_port())  # as behind a port mapping, it names another
+    decode = shared_cluster.sim(dialect="sglang-grpc", role="decode")
+    add(prefill, worker_type="prefill", bootstrap_port=port, **own), add(decode, worker_type="decode", **own)
+    assert web.get("/workers").json()["stats"] == {"regular_count": 0, "prefill_count": 1, "decode_count": 1}
+    assert web.chat().json()["choices"][0]["message"]["content"] == answer("^Hello")
+
+
 def test_pause_resume_and_other_changes(shared_cluster, web, add):
     location = add(shared_cluster.sim())
     assert web.request("PATCH", location, json={"paused": True}).status_code == 202
@@ -106,9 +132,14 @@ def test_ranks_are_nodes_addressed_by_rank_and_removed_together(shared_cluster, 
 
 def test_loads_and_flush_report_by_node(shared_cluster, web, add):
     telling, mute = shared_cluster.sim(dialect="sglang"), shared_cluster.sim()
-    add(telling), add(mute)
+    add(telling), add(mute, model_id="mute")
+    telling.hold(after=4)
+    job = web.submit()
+    until(lambda: telling.stats()["held"])
     loads = {each["worker"]: each["load"] for each in web.get("/get_loads").json()["workers"]}
-    assert loads == {telling.url: 0, mute.url: -1}
+    assert loads == {telling.url: 1 + 4, mute.url: -1}
+    telling.release()
+    web.result(job)
     flushed = web.post("/flush_cache")
     assert (flushed.status_code, flushed.json()["successful"]) == (206, [telling.url])
     assert [each["worker"] for each in flushed.json()["failed"]] == [mute.url]
@@ -120,7 +151,9 @@ def test_the_older_routes(shared_cluster, web, add):
     sim = shared_cluster.sim()
     assert web.post("/add_worker", params={"url": sim.url}).text == f"Successfully added worker: {sim.url}"
     assert web.get("/list_workers").json() == {"urls": [sim.url]}
+    until(lambda: web.get(f"/workers/{sim.url}").json()["is_healthy"])
     assert web.post("/remove_worker", params={"url": sim.url}).ok
+    until(lambda: web.get("/list_workers").json() == {"urls": []})
 
 
 @pytest.mark.parametrize(
