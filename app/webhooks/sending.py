@@ -1,8 +1,10 @@
 """One POST to a receiver: only to an allowed address, with no redirect, and within a time limit."""
 
 import os
+import queue
 import socket
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -24,33 +26,53 @@ class Forbidden(Undelivered):
     """Trying again would not help."""
 
 
+def _resolve(host: str, port: int, timeout: float) -> Sequence[Any]:
+    """A look-up has no timeout and cannot be interrupted, so a slow one is left behind in its own thread."""
+    answer: queue.SimpleQueue[Sequence[Any]] = queue.SimpleQueue()
+
+    def look_up() -> None:
+        try:
+            answer.put(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
+        except (OSError, UnicodeError):
+            answer.put([])
+
+    threading.Thread(target=look_up, daemon=True).start()
+    try:
+        found = answer.get(timeout=timeout)
+    except queue.Empty:
+        raise Undelivered(f"The host name did not resolve within {timeout:g} s.") from None
+    if not found:
+        raise Undelivered("The host name does not resolve.")
+    return found
+
+
 class _Dialer:
     """Connects to the very address that it checked, so a name cannot resolve otherwise in between."""
 
     def __init__(self, allowed: Sequence[Network], timeout: float) -> None:
         self._allowed, self._timeout = allowed, timeout
+        self._deadline = time.monotonic() + timeout
         self._handles: list[socket.socket] = []
         self.timed_out = False
 
     def dial(self, host: str, port: int) -> socket.socket:
-        try:
-            found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-        except (OSError, UnicodeError):
-            raise Undelivered("The host name does not resolve.") from None
+        found = _resolve(host, port, self._timeout)
         usable = [each for each in found if is_allowed(str(each[4][0]), self._allowed)]
         if not usable:
             raise Forbidden("The host has no public address. The operator can allow it with --webhook-allow.")
         for family, kind, protocol, _, address in usable:
+            if (left := self._deadline - time.monotonic()) <= 0:
+                break
             with suppress(OSError), socket.socket(family, kind, protocol) as attempt:
-                attempt.settimeout(self._timeout / min(len(usable), 3))
+                attempt.settimeout(min(left, self._timeout / min(len(usable), 3)))
                 attempt.connect(address)
                 attempt.settimeout(self._timeout)
                 # TLS takes the socket over, so `hang_up` needs a handle of its own.
                 self._handles.append(attempt.dup())
                 if not self.timed_out:
                     return attempt.dup()
-            if self.timed_out:
-                break
+        if time.monotonic() >= self._deadline:
+            raise Undelivered(f"No connection was made within {self._timeout:g} s.")
         raise Undelivered("The connection failed.")
 
     def hang_up(self) -> None:

@@ -1,8 +1,10 @@
 """The address check as a function, and sending to our own receiver on loopback. Nothing else is dialled."""
 
 import shutil
+import socket
 import ssl
 import subprocess
+import threading
 
 import pytest
 
@@ -60,6 +62,28 @@ def test_the_check_is_of_the_address_that_would_be_dialled(receiver, host):
     assert receiver.connections == 1
 
 
+def test_a_name_is_looked_up_once_so_it_cannot_change_after_the_check(receiver, monkeypatch):
+    answers = [socket.getaddrinfo(*receiver.server_address, type=socket.SOCK_STREAM)]
+    monkeypatch.setattr(socket, "getaddrinfo", lambda *args, **options: answers.pop() if answers else [])
+    assert post("http://hook.invalid/", b"{}", {}, LOOPBACK, 30) == 200
+    assert receiver.seen[0][0]["Host"] == "hook.invalid"
+
+
+def test_a_look_up_that_hangs_is_given_up(monkeypatch):
+    given_up = threading.Event()
+
+    def resolver(*args, **options):
+        given_up.wait(60)
+        raise socket.gaierror
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolver)
+    with pytest.raises(Undelivered, match=r"did not resolve within 0\.05 s"):
+        post("http://hook.invalid/", b"{}", {}, [], 0.05)
+    given_up.set()
+    with pytest.raises(Undelivered, match="does not resolve"):
+        post("http://hook.invalid/", b"{}", {}, [], 30)
+
+
 def test_no_redirect_is_followed(receiver):
     receiver.script = [307]
     assert (post(receiver.url, b"{}", {}, LOOPBACK, 30), receiver.connections) == (307, 1)
@@ -67,7 +91,7 @@ def test_no_redirect_is_followed(receiver):
 
 def test_a_receiver_that_drips_is_cut_off(receiver):
     receiver.script = ["drip"]
-    with pytest.raises(Undelivered, match="No answer came"):
+    with pytest.raises(Undelivered, match=r"within 0\.3 s"):
         post(receiver.url, b"{}", {}, LOOPBACK, 0.3)
 
 
