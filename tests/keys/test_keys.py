@@ -34,7 +34,8 @@ def new_key(stack):
 
 @pytest.fixture
 def cli(shared_cluster):
-    return lambda *args: CliRunner().invoke(command, args, env=shared_cluster.env, catch_exceptions=False)
+    env = shared_cluster.env | {"COLUMNS": "200"}  # so that no other test's key makes a table fold
+    return lambda *args: CliRunner().invoke(command, args, env=env, catch_exceptions=False)
 
 
 def chat(web, key, **fields):

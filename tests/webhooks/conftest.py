@@ -6,7 +6,7 @@ import pytest
 
 
 class Receiver(ThreadingHTTPServer):
-    """On loopback. It gives the answers in `script`, then 200. "drip" never finishes its headers."""
+    """On loopback. It gives the answers in `script`, then 200. "drip" ends its headers on `closing`."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -29,6 +29,7 @@ class Handler(BaseHTTPRequestHandler):
                 self.wfile.write(b"HTTP/1.1 200 OK\r\nX-Slow: ")
                 while not server.closing.wait(0.02):
                     self.wfile.write(b"a")
+                self.wfile.write(b"\r\n\r\n")
             return
         self.send_response(answer)
         self.send_header("Location", server.url + "/elsewhere")

@@ -7,6 +7,7 @@ from standardwebhooks import Webhook, WebhookVerificationError
 
 from app.webhooks.book import Event
 from tasks.models import declare_model
+from tasks.records import DEFAULT_OWNER
 from tasks.store import script_call
 from tests.batches.support import start
 from tests.batches.test_restarts import chores_of
@@ -18,7 +19,7 @@ from tests.support import until
 def stack(shared_cluster):
     declare_model(shared_cluster.store, "sim", "{}")
     quick = {"webhook_backoff": 0.01, "webhook_tries": 3, "chore_timeout": 0.5}
-    clock = shared_cluster.clock(webhook_allow="127.0.0.1", **quick)
+    clock = shared_cluster.clock(webhook_allow="127.0.0.1", webhook_timeout=300, **quick)
     return shared_cluster.web(webhook_allow="127.0.0.1"), clock
 
 
@@ -36,6 +37,20 @@ def end_job(web, url, **fields):
 
 def settled(web, path):
     return until(lambda: (webhook := web.get(path).json()["webhook"])["status"] != "pending" and webhook)
+
+
+def make_due(store, path):
+    """Moves to the time of an event's next delivery, if it is to have one."""
+    subject = path.rpartition("/")[2]
+    key, due = store.key("webhook", subject), store.key("webhooks", "due")
+
+    def move(pipe):
+        event = json.loads(pipe.get(key))
+        pipe.multi()
+        pipe.set(key, json.dumps(event | {"due": 1}), keepttl=True)
+        pipe.zadd(due, {subject: 1}, xx=True)
+
+    store.redis.transaction(move, key)
 
 
 def test_a_webhook_is_signed_retried_and_shown_on_its_job(web, receiver):
@@ -102,16 +117,35 @@ def test_a_delivery_that_dies_with_its_process_is_made_again(shared_cluster, sta
     path = end_job(web, receiver.url)
     until(lambda: receiver.seen)
     chores_of(stack[1]).kill()
-    # Move to the end of the time that the delivery was given.
-    store, subject = shared_cluster.store, path.rpartition("/")[2]
-    key = store.key("webhook", subject)
-    store.redis.set(key, json.dumps(json.loads(store.redis.get(key)) | {"due": 1}), keepttl=True)
-    assert store.redis.zadd(store.key("webhooks", "due"), {subject: 1}, xx=True, ch=True)
+    make_due(shared_cluster.store, path)
     assert settled(web, path)["status"] == "delivered"
     assert receiver.seen[0][1] == receiver.seen[1][1]
 
 
-def test_a_key_with_a_slow_receiver_leaves_threads_to_the_others(store):
+def test_a_slow_receiver_leaves_a_thread_to_other_keys_and_loses_no_event(cluster, receiver):
+    store, allow = cluster.store, {"webhook_allow": "127.0.0.1"}
+    declare_model(store, "sim", "{}")
+    cluster.clock(chore_threads=2, webhook_timeout=300, **allow)
+    web = cluster.web(admin_key="admin", **allow)
+    store.redis.set(store.key("webhooks", "slow", DEFAULT_OWNER), 1)
+    receiver.script = ["drip"]
+    first = end_job(web, receiver.url)
+    until(lambda: receiver.seen)
+    second = end_job(web, receiver.url)
+    until(lambda: web.get(second).json()["webhook"]["id"])
+
+    other = web.post("/admin/api/keys", json={"name": "other"}).json()["key"]
+    batch_id = start(web, b"null\n", other, webhook_url=receiver.url)
+    assert settled(web, f"/v1/batches/{batch_id}")["status"] == "delivered"
+    assert [json.loads(body)["type"] for _, body in receiver.seen] == ["job.cancelled", "batch.failed"]
+
+    receiver.closing.set()
+    assert settled(web, first)["status"] == "delivered"
+    make_due(store, second)
+    assert settled(web, second)["status"] == "delivered"
+
+
+def test_a_key_counts_as_slow_after_one_long_delivery(store):
     def claim(subject, owner):
         event = Event(id=subject, owner=owner, url="http://receiver", body="{}", keep=1000)
         return store.run("claim_webhook", subject=subject, event=event, patience=60_000, most_slow=2)
