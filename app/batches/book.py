@@ -117,7 +117,7 @@ def list_batches(
 
 
 def cancel_batch(store: Store, caller: Caller, batch_id: str) -> Batch:
-    """One that has ended stays as it is."""
+    """One that is finalizing or has ended stays as it is."""
     batch = get_batch(store, caller, batch_id)
     changed: Batch | None = store.run("cancel_batch", Batch | None, batch=batch.id)
     return changed or batch

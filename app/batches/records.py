@@ -6,7 +6,7 @@ from tasks.apikeys import ApiKey
 from tasks.records import Record, Usage
 
 BatchStatus = Literal[
-    "validating", "in_progress", "cancelling", "completed", "failed", "expired", "cancelled"
+    "validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "expired", "cancelled"
 ]
 
 
@@ -49,6 +49,7 @@ class Batch(Record, kw_only=True):
     created: int = 0
     deadline: int = 0
     started: int | None = None
+    finalizing: int | None = None
     cancelling: int | None = None
     ended: int | None = None
     model: str | None = None

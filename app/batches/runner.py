@@ -46,7 +46,8 @@ class _Held:
 
     @property
     def lane(self) -> tuple[str, str]:
-        return self.ledger.batch.owner, self.run.model if self.run else ""
+        batch = self.ledger.batch
+        return batch.owner, self.run.model if self.run else batch.model or ""
 
 
 class Runner:
@@ -150,6 +151,9 @@ class Runner:
         try:
             if not batch.total:
                 return self._validate(held)
+            if batch.finalizing:
+                held.ledger.end("completed")
+                return False
             if not held.run:
                 pace = self._paces.setdefault(batch.owner, Pace(batch.key.limits if batch.key else None))
                 held.run = Run(self._intake, held.ledger, pace)

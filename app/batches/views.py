@@ -38,8 +38,7 @@ def batch_view(batch: Batch) -> Json:
         "created_at": _seconds(batch.created),
         "expires_at": _seconds(batch.deadline),
         "in_progress_at": _seconds(batch.started),
-        # Output is written as results come, so finalizing takes no time.
-        "finalizing_at": ends["completed_at"],
+        "finalizing_at": _seconds(batch.finalizing),
         "cancelling_at": _seconds(batch.cancelling),
         **ends,
         "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},

@@ -26,6 +26,9 @@ call('PEXPIREAT', P .. 'settled:' .. batch.id, expiry)
 
 for name, value in pairs(args.changes) do batch[name] = value end
 if batch.status == 'validating' and batch.total then batch.status, batch.started = 'in_progress', now end
+if batch.status == 'in_progress' and batch.completed + batch.failed == batch.total and now < batch.deadline then
+  batch.status, batch.finalizing = 'finalizing', now
+end
 batch.step, batch.waiting = args.step + 1, args.waiting
 call('SET', key, cjson.encode(batch), 'KEEPTTL')
 return batch

@@ -1,10 +1,10 @@
--- Asks the runner to wind a batch down.
+-- Asks the runner to wind a batch down, unless it has every result already.
 -- args: batch
 -- result: the batch, or null
 
 local key = P .. 'batch:' .. args.batch
 local batch = decoded(call('GET', key))
-if batch and not batch.ended and not batch.cancelling then
+if batch and not (batch.ended or batch.finalizing or batch.cancelling) then
   batch.status, batch.cancelling = 'cancelling', now
   call('SET', key, cjson.encode(batch), 'KEEPTTL')
 end

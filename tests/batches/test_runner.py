@@ -59,6 +59,10 @@ class Rig:
 
         until(turned)
 
+    def pass_the_deadline(self):
+        redis, key = self.store.redis, self.store.key("batch", self.id)
+        redis.set(key, json.dumps(json.loads(redis.get(key)) | {"deadline": 1}), keepttl=True)
+
     def failures(self):
         return [
             json.loads(each)
@@ -107,8 +111,7 @@ def test_an_expired_batch_keeps_what_it_has_and_leaves_only_keys_that_expire(rig
     rig.turn_until(runner, rig.queued)
     jobs.cancel(rig.store, f"{rig.id}-0")
     rig.turn_until(runner, lambda: rig.batch.failed)
-    key = rig.store.key("batch", rig.id)
-    rig.store.redis.set(key, json.dumps(json.loads(rig.store.redis.get(key)) | {"deadline": 1}), keepttl=True)
+    rig.pass_the_deadline()
 
     rig.turn_until(rig.runner(), lambda: rig.batch.ended)
     assert (rig.batch.status, rig.queued()) == ("expired", [])
@@ -117,6 +120,18 @@ def test_an_expired_batch_keeps_what_it_has_and_leaves_only_keys_that_expire(rig
     left = [key for name in own for key in rig.store.redis.keys(rig.store.key(name + "*"))]
     assert all(rig.store.redis.pttl(key) > 0 for key in left)
     assert not [key for key in left if key.split(b":")[1].decode() in own[3:]]
+
+
+def test_a_batch_with_every_result_completes_even_if_its_runner_dies_before_it_says_so(rig):
+    rig.start(1)
+    ledger = Ledger(rig.store, rig.batch)
+    ledger.write(total=1, model="sim")
+    ledger.add_failure(Line(0, 1, "a", "job", 1), CANCELLED)
+    ledger.write()
+    assert book.cancel_batch(rig.store, ADMIN, rig.id).status == "finalizing"
+    rig.pass_the_deadline()
+    rig.turn_until(rig.runner(), lambda: rig.batch.ended)
+    assert (rig.batch.status, len(rig.failures())) == ("completed", 1)
 
 
 @pytest.mark.parametrize(
@@ -132,10 +147,11 @@ def test_a_full_queue_or_redis_means_later(rig, queue, reason):
 
 def test_a_keys_batches_share_one_window(rig):
     rig.start(50)
-    rig.start(50)
     runner = rig.runner()
-    rig.turn_until(runner, lambda: len({each.partition("-")[0] for each in rig.queued()}) == 2)
-    assert len(rig.queued()) <= 15  # the first may have filled the window alone
+    rig.turn_until(runner, lambda: len(rig.queued()) == 10)
+    rig.start(50)
+    rig.turn_until(runner, lambda: len(rig.queued()) >= 15)
+    assert len(rig.queued()) == 15  # the first had filled the window alone
 
 
 def test_round_trips_do_not_grow_with_the_lines_in_the_window(rig, monkeypatch):
@@ -181,6 +197,12 @@ def test_the_quota_counts_compressed_bytes_and_deleting_frees_it(rig):
         save(noise)
     files.delete_file(rig.store, ADMIN, first.id)
     assert b"".join(files.read_file(rig.store, save(noise))) == noise
+
+
+def test_an_upload_of_unknown_length_is_refused_at_the_limit(rig, monkeypatch):
+    monkeypatch.setattr(files, "MOST_FILE_BYTES", 1 << 20)
+    with pytest.raises(Refusal, match="1 MB at most"):
+        files.save_file(rig.intake, FileSettings(), ADMIN, "f", [b"x" * (1 << 20), b"x"])
 
 
 def test_an_upload_is_refused_when_redis_has_no_room(store):
