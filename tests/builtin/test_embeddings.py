@@ -2,6 +2,7 @@ import base64
 import json
 import struct
 
+import openai
 import pytest
 import torch
 import transformers
@@ -46,6 +47,18 @@ def test_a_real_model_is_mean_pooled_and_normalised(embedder):
     assert cat @ kitten > 0.5 > cat @ rates
     assert answer["usage"] == {"prompt_tokens": 28, "total_tokens": 28}
     assert embedder.describe()["endpoints"] == [EMBEDDINGS]
+
+
+def test_the_official_client_gets_its_embeddings_through_the_gateway(cluster, embedder):
+    worker = cluster.worker(name="a", model=EMBEDDER, device="cpu", threads=1, wait=False)
+    api = cluster.web().openai().embeddings
+    cluster.wait_ready(worker)
+    answer = api.create(model=EMBEDDER, input=TEXTS)
+    assert torch.allclose(vectors(answer.model_dump()), vectors(embed(embedder, input=TEXTS)), atol=1e-5)
+    assert (answer.model, answer.usage.prompt_tokens) == (EMBEDDER, 28)
+    assert cluster.node("a").info.labels["is_generation"] == "false"
+    with pytest.raises(openai.BadRequestError, match="dimensions"):
+        api.create(model=EMBEDDER, input=TEXTS, dimensions=64)
 
 
 def test_base64_is_the_same_floats(embedder):

@@ -54,6 +54,11 @@ def test_it_describes_itself(engine, tiny_model):
     assert (found.kind, found.models, found.protocols) == ("builtin", [str(tiny_model)], ["ipc"])
     assert (found.kv.blocks, found.kv.block_size) == (16 * 2048 // 16, 16)
     assert found.weights.endswith(":float32")
+    assert {
+        "model_type": "llama",
+        "vocab_size": "264",
+        "is_generation": "true",
+    }.items() <= found.labels.items()
 
 
 def test_outputs_carry_token_ids_that_the_client_sees_only_on_request(engine, local):

@@ -88,3 +88,13 @@ def _refusal(model: str, kind: Any) -> str:
         f"{model} has the architecture {kind!r}, and the built-in engine runs only {', '.join(DECODERS)}"
         " and sentence-transformers encoders: serve it with --engine."
     )
+
+
+def labels(model: str, network: Any) -> dict[str, str]:
+    """Under the names that other engines use."""
+    return {
+        "model_path": model,
+        "model_type": network.config.model_type,
+        "vocab_size": str(network.config.vocab_size),
+        "device": str(network.device),
+    }

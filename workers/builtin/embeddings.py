@@ -12,6 +12,7 @@ import torch
 
 from tasks.engine import EMBEDDINGS, Json
 from tasks.errors import Refusal, SetupError
+from workers.builtin.architectures import labels
 from workers.builtin.params import MOST_INPUTS, Embedding, invalid, parse
 from workers.builtin.prompts import Prompter
 from workers.builtin.server import Request
@@ -93,8 +94,13 @@ class EmbeddingService:
         self._broken = threading.Event()
 
     def describe(self) -> Json:
-        labels = {"device": str(self._network.device), "max_context_length": str(self._context)}
-        return {"endpoints": [EMBEDDINGS], "slots": self._slots, "weights": self._weights, "labels": labels}
+        own = {"is_generation": "false", "max_context_length": str(self._context)}
+        return {
+            "endpoints": [EMBEDDINGS],
+            "slots": self._slots,
+            "weights": self._weights,
+            "labels": labels(self._model, self._network) | own,
+        }
 
     def work(self) -> None:
         """Requests compute in their own threads, so this only waits for a fault."""

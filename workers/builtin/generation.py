@@ -10,6 +10,7 @@ from tasks.engine import CHAT, COMPLETIONS, Json, Role
 from tasks.errors import Refusal
 from workers.builtin import kv_file
 from workers.builtin.answers import Answer
+from workers.builtin.architectures import labels
 from workers.builtin.params import MOST_CHOICES, Chat, Completion, invalid, parse, too_long
 from workers.builtin.prompts import Prompter
 from workers.builtin.runner import Runner
@@ -49,6 +50,7 @@ class GenerationService:
         ends = chosen.get("eos_token_id", tokenizer.eos_token_id)
         self._end_tokens = [ends] if isinstance(ends, int) else ends or []
         self._vocabulary = Vocabulary(tokenizer, network.config.vocab_size, self._end_tokens)
+        self._labels = labels(model, network)
         self._runner = Runner(network, settings, slots)
         self._prompter = Prompter(tokenizer, self._vocabulary.size, self._runner.context)
         self._batch_tokens = settings.batch_tokens or (256 if self._runner.device.type == "cpu" else 2048)
@@ -63,7 +65,8 @@ class GenerationService:
             "slots": self._slots,
             "weights": self._weights,
             "labels": {
-                "device": str(runner.device),
+                **self._labels,
+                "is_generation": "true",
                 "max_context_length": str(runner.context),
                 "batch_tokens": str(self._batch_tokens),
             },
