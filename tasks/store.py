@@ -1,24 +1,23 @@
 """A process's way to Redis. It opens three connections at most, and one more for a blocking reader."""
 
-import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-import hiredis
 import msgspec
 import redis
 
 from tasks.connection import connection_pool, redis_address
 from tasks.errors import SetupError
+from tasks.exchange import Command as Command
+from tasks.exchange import Commands, Exchange, layout_error
+from tasks.exchange import ScriptCall as ScriptCall
 from tasks.keys import LAYOUT
-from tasks.scripts import scripts
 from tasks.settings import RedisSettings
 from tasks.turns import Turns
 
 T = TypeVar("T")
-Command = Sequence[Any]
 
 POOL_SIZE = 3
 # Redis is away, loading, or no longer the master. Trying again later is the remedy for all of them.
@@ -30,12 +29,6 @@ OUTAGES = (
 )
 _LOADING_WAIT = 30
 _TLS_HINT = " Name its CA with --redis-ca; Heroku's self-signed certificate needs --redis-insecure."
-
-
-class ScriptCall(NamedTuple):
-    name: str
-    args: bytes
-    raw: Sequence[bytes]
 
 
 def script_call(name: str, raw: Sequence[bytes] = (), /, **args: Any) -> ScriptCall:
@@ -60,7 +53,7 @@ class Store:
         self.redis: Any = redis.Redis(connection_pool=self._pool)
         self._turns = Turns(POOL_SIZE)
         self._failed_at = 0.0
-        self._functions = True
+        self._exchange = Exchange(self.prefix)
         # Whether the last exchange met an outage.
         self.away = False
 
@@ -79,7 +72,7 @@ class Store:
             if self._failed_at > asked:
                 raise redis.ConnectionError("Redis is not answering")
             try:
-                replies = self._exchange(commands)
+                replies = self._on_a_connection(commands)
             except OUTAGES:
                 self._failed_at, self.away = time.monotonic(), True
                 # The idle ones lead to the same server, and each would cost another timeout.
@@ -88,11 +81,10 @@ class Store:
         self.away = False
         return replies
 
-    def _exchange(self, commands: Sequence[Command | ScriptCall]) -> list[Any]:
+    def _on_a_connection(self, commands: Commands) -> list[Any]:
         connection = self._pool.get_connection()
         try:
-            replies = self._run(connection, commands)
-            _raise_any(replies)
+            return self._exchange(connection, commands)
         except BaseException as error:
             # Replies may be left unread, or this server may have become a replica.
             if isinstance(error, OUTAGES) or not isinstance(error, redis.ResponseError):
@@ -100,35 +92,6 @@ class Store:
             raise
         finally:
             self._pool.release(connection)
-        return replies
-
-    def _run(self, connection: Any, commands: Sequence[Command | ScriptCall]) -> list[Any]:
-        as_functions = self._functions
-        replies = _send(connection, map(self._command, commands))
-        if as_functions and any(_says(reply, "Function not found") for reply in replies):
-            load = ("FUNCTION", "LOAD", "REPLACE", scripts().source)
-            loaded, *replies = _send(connection, [load, *map(self._command, commands)])
-            if not _refuses_functions(loaded):
-                _raise_any([loaded])
-                return replies
-            self._functions = False
-        elif as_functions and any(_refuses_functions(each) and _says(each, "fcall") for each in replies):
-            self._functions = False
-        elif not any(isinstance(reply, redis.exceptions.NoScriptError) for reply in replies):
-            return replies
-        names = {each.name for each in commands if isinstance(each, ScriptCall)}
-        loads = [("SCRIPT", "LOAD", scripts().plain(name).source) for name in names]
-        replies = _send(connection, [*loads, *map(self._command, commands)])
-        _raise_any(replies[: len(loads)])
-        return replies[len(loads) :]
-
-    def _command(self, call: Command | ScriptCall) -> Command:
-        if not isinstance(call, ScriptCall):
-            return call
-        given = (b"0", self.prefix, os.urandom(8).hex(), call.args, *call.raw)
-        if self._functions:
-            return (b"FCALL", scripts().function(call.name), *given)
-        return (b"EVALSHA", scripts().plain(call.name).sha, *given)
 
     def dedicated_connection(self) -> Any:
         """The fourth connection, for a subscription or a blocking pop."""
@@ -151,7 +114,7 @@ class Store:
         if int(str(server["redis_version"]).partition(".")[0]) < 7:
             raise SetupError(f"inferq needs Redis 7 or newer, or Valkey; this is {server['redis_version']}.")
         if layout not in (None, str(LAYOUT).encode()):
-            raise _layout_error(layout.decode(errors="replace"))
+            raise layout_error(layout.decode(errors="replace"))
 
     def _layout(self) -> Any:
         """A Redis that has just started is given time to read its data."""
@@ -170,43 +133,3 @@ def open_store(settings: RedisSettings) -> Store:
     store = Store(settings)
     store.check()
     return store
-
-
-def _send(connection: Any, commands: Iterable[Command]) -> list[Any]:
-    packed = [hiredis.pack_command(tuple(each)) for each in commands]
-    connection.send_packed_command([b"".join(packed)], check_health=False)
-    replies = []
-    for _ in packed:
-        try:
-            replies.append(connection.read_response())
-        except redis.ResponseError as error:
-            replies.append(error)
-    return replies
-
-
-def _says(reply: Any, words: str) -> bool:
-    return isinstance(reply, redis.ResponseError) and words.lower() in str(reply).lower()
-
-
-def _refuses_functions(reply: Any) -> bool:
-    """By an ACL, by lacking them, or for being full."""
-    refusals = (redis.exceptions.NoPermissionError, redis.OutOfMemoryError)
-    return isinstance(reply, refusals) or _says(reply, "unknown command")
-
-
-def _raise_any(replies: Sequence[Any]) -> None:
-    for reply in replies:
-        if isinstance(reply, redis.ResponseError):
-            word, _, rest = str(reply).partition(" ")
-            if word == "LAYOUT":
-                raise _layout_error(rest)
-            if word in ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED"):
-                raise redis.ConnectionError(str(reply))
-            raise reply
-
-
-def _layout_error(found: str) -> SetupError:
-    return SetupError(
-        f"Redis holds data of layout {found}, and this inferq knows only layout {LAYOUT}: "
-        "upgrade inferq, or use another --namespace."
-    )

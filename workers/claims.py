@@ -11,10 +11,9 @@ from typing import Any, NamedTuple
 import msgspec
 
 from tasks.batcher import Batcher
+from tasks.exchange import Commands
 from tasks.records import Job, NodeInfo
-from tasks.store import Command, ScriptCall, Store, result_of, script_call
-
-_Commands = Sequence[Command | ScriptCall]
+from tasks.store import Store, result_of, script_call
 
 
 class Claim(NamedTuple):
@@ -28,7 +27,7 @@ class Claims:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._execute: Batcher[_Commands, list[Any]] = Batcher(self._send)
+        self._execute: Batcher[Commands, list[Any]] = Batcher(self._send)
 
     def claim(self, job: str, token: str, node: str) -> Claim | None:
         """None if the attempt is over."""
@@ -49,6 +48,6 @@ class Claims:
         (text,) = self._execute([("HGET", self._store.key("node_info"), node)])
         return msgspec.json.decode(text, type=NodeInfo) if text else None
 
-    def _send(self, wanted: Sequence[_Commands]) -> list[list[Any]]:
+    def _send(self, wanted: Sequence[Commands]) -> list[list[Any]]:
         replies = iter(self._store.execute(*chain.from_iterable(wanted)))
         return [list(islice(replies, len(commands))) for commands in wanted]

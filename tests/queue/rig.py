@@ -42,7 +42,7 @@ def steered():
 
 @contextmanager
 def open_rig(store):
-    with mock.patch("tasks.store.scripts", steered):
+    with mock.patch("tasks.exchange.scripts", steered):
         yield Rig(store)
 
 

@@ -1,0 +1,107 @@
+"""One round trip of commands and scripts. A Redis that lacks the scripts is given them, and asked again."""
+
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import hiredis
+import redis
+
+from tasks.errors import SetupError
+from tasks.keys import LAYOUT
+from tasks.scripts import scripts
+
+Command = Sequence[Any]
+
+
+class ScriptCall(NamedTuple):
+    name: str
+    args: bytes
+    raw: Sequence[bytes]
+
+
+Commands = Sequence[Command | ScriptCall]
+
+
+class Exchange:
+    """Calls scripts as functions until Redis refuses those, and by EVALSHA from then on."""
+
+    def __init__(self, prefix: str) -> None:
+        self._prefix = prefix
+        self._functions = True
+
+    def __call__(self, connection: Any, commands: Commands) -> list[Any]:
+        # Read once, since another caller may give functions up while this one waits.
+        as_functions = self._functions
+        replies = self._send(connection, commands)
+        if as_functions:
+            replies = self._mend_functions(connection, commands, replies)
+        if any(isinstance(reply, redis.exceptions.NoScriptError) for reply in replies):
+            replies = self._load_plain(connection, commands)
+        return _checked(replies)
+
+    def _mend_functions(self, connection: Any, commands: Commands, replies: list[Any]) -> list[Any]:
+        if any(_says(reply, "Function not found") for reply in replies):
+            load = ("FUNCTION", "LOAD", "REPLACE", scripts().source)
+            loaded, *replies = self._send(connection, [load, *commands])
+            if not _refuses_functions(loaded):
+                _checked([loaded])
+                return replies
+        elif not any(_refuses_functions(reply) and _says(reply, "fcall") for reply in replies):
+            return replies
+        self._functions = False
+        return self._load_plain(connection, commands)
+
+    def _load_plain(self, connection: Any, commands: Commands) -> list[Any]:
+        names = {each.name for each in commands if isinstance(each, ScriptCall)}
+        loads = [("SCRIPT", "LOAD", scripts().plain(name).source) for name in names]
+        return _checked(self._send(connection, [*loads, *commands]))[len(loads) :]
+
+    def _send(self, connection: Any, commands: Commands) -> list[Any]:
+        """An error reply is returned, so that those after it are read too."""
+        packed = [hiredis.pack_command(self._words(each)) for each in commands]
+        connection.send_packed_command([b"".join(packed)], check_health=False)
+        replies = []
+        for _ in packed:
+            try:
+                replies.append(connection.read_response())
+            except redis.ResponseError as error:
+                replies.append(error)
+        return replies
+
+    def _words(self, call: Command | ScriptCall) -> tuple[Any, ...]:
+        if not isinstance(call, ScriptCall):
+            return tuple(call)
+        given = (b"0", self._prefix, os.urandom(8).hex(), call.args, *call.raw)
+        if self._functions:
+            return (b"FCALL", scripts().function(call.name), *given)
+        return (b"EVALSHA", scripts().plain(call.name).sha, *given)
+
+
+def layout_error(found: str) -> SetupError:
+    return SetupError(
+        f"Redis holds data of layout {found}, and this inferq knows only layout {LAYOUT}: "
+        "upgrade inferq, or use another --namespace."
+    )
+
+
+def _says(reply: Any, words: str) -> bool:
+    return isinstance(reply, redis.ResponseError) and words.lower() in str(reply).lower()
+
+
+def _refuses_functions(reply: Any) -> bool:
+    """By an ACL, by lacking them, or for being full."""
+    refusals = (redis.exceptions.NoPermissionError, redis.OutOfMemoryError)
+    return isinstance(reply, refusals) or _says(reply, "unknown command")
+
+
+def _checked(replies: list[Any]) -> list[Any]:
+    for reply in replies:
+        if isinstance(reply, redis.ResponseError):
+            word, _, rest = str(reply).partition(" ")
+            if word == "LAYOUT":
+                raise layout_error(rest)
+            if word in ("BUSY", "MISCONF", "NOREPLICAS", "UNBLOCKED"):
+                raise redis.ConnectionError(str(reply))
+            raise reply
+    return replies
