@@ -11,6 +11,7 @@ import itertools
 import json
 import os
 import signal
+import socket
 import subprocess
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -137,6 +138,14 @@ class Web(Process):
 
     def chat(self, text="Hello", **fields):
         return self.post("/v1/chat/completions", json=chat_body(text, **fields), stream=fields.get("stream"))
+
+    def send_raw(self, body, *headers, hold_body=False):
+        """A chat request on a socket of its own, which is returned."""
+        payload = json.dumps(body)
+        head = ["POST /v1/chat/completions HTTP/1.1", "Host: localhost", f"Content-Length: {len(payload)}"]
+        client = socket.create_connection(("127.0.0.1", int(self.url.rpartition(":")[2])), timeout=60)
+        client.sendall("\r\n".join([*head, *headers, "", "" if hold_body else payload]).encode())
+        return client
 
     def submit(self, body=None, **fields):
         """A /v1/jobs chat job; returns its id."""

@@ -15,8 +15,6 @@ from workers.transcript import Transcript
 
 log = get_logger(__name__)
 
-# Tokens that come soon after a flush share the next one. First tokens and ends never wait. Two tokens of
-# a stream cost Redis and its gateway no more than one, so with many streams the wait is longer.
 _GATHER_A_STREAM, _MOST_GATHER = 0.0007, 0.04
 # What is due this soon goes with a flush that is made anyway.
 _SOON = 0.01
@@ -89,10 +87,9 @@ class Reporter:
     def _flush(self, outboxes: list[Outbox]) -> None:
         if not outboxes:
             return
-        gather = max(self._interval, min(_GATHER_A_STREAM * len(outboxes), _MOST_GATHER))
         # A flush for first tokens or ends does not put off the next one.
         if (now := time.monotonic()) + _SOON >= self._gathered_at:
-            self._gathered_at = now + gather
+            self._gathered_at = now + gather_time(self._interval, len(outboxes))
         reports: list[Report] = []
         lines: list[bytes] = []
         for outbox in outboxes:
@@ -120,6 +117,14 @@ class Reporter:
         have = len(outbox.transcript.lines) if outbox.transcript else 0
         if outbox.ending or length < have:
             self.post(outbox, urgent=outbox.ending is not None)
+
+
+def gather_time(interval: float, streams: int) -> float:
+    """How long tokens wait to share the next flush. First tokens and ends never wait.
+
+    Two tokens of a stream cost Redis and its gateway no more than one, so with many streams it is longer.
+    """
+    return max(interval, min(_GATHER_A_STREAM * streams, _MOST_GATHER))
 
 
 def _report(outbox: Outbox, room: int) -> tuple[Report, list[bytes]]:

@@ -14,7 +14,7 @@ def web(stack):
     return stack[0]
 
 
-@pytest.fixture(autouse=False)
+@pytest.fixture
 def sim(stack):
     yield stack[1]
     stack[1].reset()

@@ -1,7 +1,5 @@
 import json
-import socket
 from concurrent.futures import ThreadPoolExecutor
-from urllib.parse import urlsplit
 
 import openai
 import pytest
@@ -39,14 +37,11 @@ def test_usage_comes_only_when_asked_and_is_always_counted(web):
     assert web.result(response.headers["x-request-id"])["usage"]["completion_tokens"] == 3
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # the SDK's, for completions
 def test_completions_embeddings_and_models(web):
-    client = web.openai()
-    assert client.completions.create(model="sim", prompt="Hi", max_tokens=4).choices[0].text == answer(
-        "Hi", 4
-    )
-    assert text_of(client.completions.create(model="sim", prompt="Hi", max_tokens=4, stream=True)) == answer(
-        "Hi", 4
-    )
+    client, asked = web.openai(), {"model": "sim", "prompt": "Hi", "max_tokens": 4}
+    assert client.completions.create(**asked).choices[0].text == answer("Hi", 4)
+    assert text_of(client.completions.create(**asked, stream=True)) == answer("Hi", 4)
     vector = client.embeddings.create(model="sim", input="Hi").data[0].embedding
     assert vector == pytest.approx(embedding("Hi"), abs=1e-6)
     assert [model.id for model in client.models.list()] == ["sim"] == [client.models.retrieve("sim").id]
@@ -159,20 +154,10 @@ def test_more_requests_than_slots_all_finish_within_the_slots(web, sim):
     assert sim.stats()["most_at_once"] <= 4
 
 
-def send_raw(web, body):
-    address, payload = urlsplit(web.url), json.dumps(body).encode()
-    client = socket.create_connection((address.hostname, address.port))
-    client.sendall(
-        b"POST %b HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%b"
-        % (CHAT.encode(), len(payload), payload)
-    )
-    return client
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_leaves_is_cancelled_at_the_engine(web, sim, shared_cluster, stream):
     sim.reset()
-    with send_raw(web, chat_body(stream=stream, sim={"hold": 2})):
+    with web.send_raw(chat_body(stream=stream, sim={"hold": 2})):
         until(lambda: sim.stats()["held"] == 1)
         assert shared_cluster.node("a").running == 1
     until(lambda: sim.stats()["aborted"] == 1)
@@ -184,7 +169,7 @@ def test_a_client_that_leaves_while_queued_never_reaches_the_engine(web, sim, sh
     sim.reset()
     sim.hold(after=1)
     running = [web.submit() for _ in range(4)]
-    with send_raw(web, chat_body()):
+    with web.send_raw(chat_body()):
         until(lambda: shared_cluster.counts()["waiters"] == 1)
     until(lambda: shared_cluster.counts()["waiters"] == 0)
     sim.release()
