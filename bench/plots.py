@@ -14,7 +14,7 @@ _STYLE = {
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_COLOURS = {INFERQ: "#1b6ac9", "ideal queue": "#a9c9ef"}
+_COLOURS = {INFERQ: "#1b6ac9", "ideal queue": "#a9c9ef", "one pooled cache": "#a9c9ef"}
 # Each panel is a row, its figure, and whether its axis is logarithmic.
 _PLOTS = {
     "first-token": [(row, "p99_ms", True) for row in ("tail-2", "tail-1", "slow-engine")],
@@ -25,6 +25,7 @@ _PLOTS = {
 
 
 def _bars(axes, systems, figure, logarithmic):
+    systems = {name: runs for name, runs in systems.items() if figure in runs[0]}
     for place, (name, runs) in enumerate(systems.items()):
         values, middle = [run[figure] for run in runs if math.isfinite(run[figure])], median(runs, figure)
         if math.isfinite(middle):

@@ -86,4 +86,6 @@ def hot_prefix(options):
 def mooncake(options):
     trace = workloads.read_trace(options.trace)
     engines = workloads.trace_engines(trace)
-    return _race(options, peers.FOR_CACHES, engines, 2, lambda seed: workloads.traced(seed, trace))
+    ideal = [{"hits": workloads.ideal_hits(workloads.traced(seed, trace), engines)} for seed in options.seeds]
+    results = _race(options, peers.FOR_CACHES, engines, 2, lambda seed: workloads.traced(seed, trace))
+    return results | {"one pooled cache": ideal}

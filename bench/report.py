@@ -6,7 +6,7 @@ import statistics
 from dataclasses import dataclass
 
 INFERQ = "inferq"
-_NOT_PEERS = (INFERQ, "direct", "ideal queue")
+_NOT_PEERS = (INFERQ, "direct", "ideal queue", "one pooled cache")
 _PARTS = {"gateway 1": "web", "worker 1": "worker", "redis": "Redis", "clock": "clock"}
 
 TITLES = {

@@ -8,6 +8,8 @@ import string
 from pathlib import Path
 
 from bench.load import request
+from tests.sim.model import PrefixCache
+from tests.sim.options import Options
 
 ENGINES, SLOTS, LOAD = 4, 4, 0.8
 PREFILL_DELAY = 1e-4
@@ -95,6 +97,14 @@ def trace_engines(trace):
     cache = int(distinct * block * TRACE_CACHED_SHARE / ENGINES)
     options = {"slots": TRACE_SLOTS, "prefill_delay": PREFILL_DELAY, "token_delay": TOKEN_DELAY}
     return [options | {"cache_tokens": cache, "block_size": block}] * ENGINES
+
+
+def ideal_hits(requests, engines):
+    """The hit rate of one cache that is as large as all the engines' together."""
+    size = sum(each["cache_tokens"] for each in engines)
+    cache = PrefixCache(Options(cache_tokens=size, block_size=engines[0]["block_size"]))
+    prompts = [json.loads(each.body)["messages"][0]["content"].split() for each in requests]
+    return sum(map(cache.visit, prompts)) / sum(map(len, prompts))
 
 
 def traced(seed, trace):
