@@ -14,7 +14,13 @@ from tests.cluster import chat_body
 RATE = 15
 # On a machine too busy for that rate, the load stays steady and does not pile up.
 MOST_AT_ONCE = 32
-RETENTION = {"request_retention": 5, "job_retention": 10, "history": 500, "history_age": 60}
+RETENTION = {
+    "request_retention": 5,
+    "job_retention": 10,
+    "history": 500,
+    "history_age": 60,
+    "prefix_index": 2000,
+}
 
 
 def soak(options):
@@ -64,5 +70,4 @@ async def _soak(system, seconds):
 def _sample(system, at):
     redis = system.redis.client
     megabytes = system.memory() | {"redis data": redis.info("memory")["used_memory"] / 1e6}
-    index = sum(redis.memory_usage(key, samples=100) or 0 for key in redis.keys("*:prefixes:*"))
-    return {"minute": at / 60, "keys": redis.dbsize(), "prefix_index_mb": index / 1e6, "megabytes": megabytes}
+    return {"minute": at / 60, "keys": redis.dbsize(), "megabytes": megabytes}

@@ -228,6 +228,7 @@ class Rules(Record, kw_only=True):
     digest: str
     hold: int
     prefill_rate: float
+    prefix_index: int
     batch_share: float
     batch_floor: float
     slow: int

@@ -153,6 +153,7 @@ def _rules(settings: QueueSettings) -> Rules:
         digest="",
         hold=ms(settings.affinity_hold),
         prefill_rate=settings.prefill_rate,
+        prefix_index=settings.prefix_index,
         batch_share=settings.batch_share,
         batch_floor=settings.batch_floor,
         slow=ms(settings.slow_after),

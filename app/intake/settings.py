@@ -39,5 +39,6 @@ class QueueSettings:
     prefill_rate: float = setting(
         10_000.0, "Prompt tokens a second, to judge what such a wait saves.", least=1
     )
+    prefix_index: int = setting(100_000, "Most prompt-prefix hashes that are kept for one model.", least=100)
     batch_share: float = setting(1.0, "Share of the slots that batches may use while people chat.", most=1)
     batch_floor: float = setting(0.05, "Share of the slots that batches keep under any load.", most=1)

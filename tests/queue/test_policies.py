@@ -79,6 +79,24 @@ def test_prompt_cache_key_is_honoured(rig):
     assert len({rig.run_one(f"q{i}", body={"prompt_cache_key": "user-1"}) for i in range(10)}) == 1
 
 
+def test_the_index_is_bounded_and_keeps_the_prefixes_in_use(rig):
+    rig.configure(prefix_index=100)
+    rig.node("a")
+
+    def was_warm(text):
+        job = rig.submit(text)
+        reason = rig.job(job).attempt.reason
+        rig.finish(job)
+        return "holds" in reason
+
+    assert not was_warm(document("x")) and not was_warm(document("y"))
+    for number in range(60):
+        assert not was_warm(f"{number} " * 500) and was_warm(document("x"))
+    assert not was_warm(document("y"))
+    sizes = [rig.redis.hlen(rig.store.key("prefixes", age, "m")) for age in ("new", "old")]
+    assert sum(sizes) < 100 + 40  # a generation may run over by one prompt's hashes
+
+
 def test_a_flushed_node_is_forgotten(rig):
     rig.node("a")
     rig.run_one(document("x"))

@@ -2,7 +2,7 @@
 -- A job's `prefix` is "hash:tokens" pairs, shortest first. The index maps a hash to "node:mark" pairs, oldest
 -- holder first. A mark is the node's `fed`, the count of tokens it had computed, when it last saw the prefix.
 
-local INDEX_SIZE, INDEX_TTL = 50000, 3600000
+local INDEX_TTL = 3600000
 local HOLDERS = 6
 
 -- There are two generations; when the new one is full, the old one is dropped.
@@ -63,7 +63,7 @@ local function record_prefix(job, node, cached)
   end
   local added = call('HSET', key, unpack(fields))
   call('PEXPIRE', key, INDEX_TTL)
-  if added > 0 and call('HLEN', key) >= INDEX_SIZE then
+  if added > 0 and call('HLEN', key) >= get_model(job.model).rules.prefix_index / 2 then
     call('UNLINK', P .. 'prefixes:old:' .. job.model)
     call('RENAME', key, P .. 'prefixes:old:' .. job.model)
   end
