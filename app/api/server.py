@@ -26,7 +26,7 @@ _FAREWELL = 3
 _STUCK_CLIENT = 120
 
 
-class _Corked:
+class Corked:
     """A socket that sends a response's headers with its first bytes, and so wakes the client only once."""
 
     def __init__(self, sock: socket.socket) -> None:
@@ -71,7 +71,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
 
     def handle_request(self, listener_name: Any, req: Any, sock: socket.socket, addr: Any) -> None:
         sock.settimeout(_STUCK_CLIENT)
-        corked = _Corked(sock)
+        corked = Corked(sock)
         try:
             super().handle_request(listener_name, req, corked, addr)
         finally:

@@ -1,7 +1,9 @@
 """How many writes an answer takes, to Redis and to its client."""
 
+import socket
 import time
 
+from app.api.server import Corked
 from tests.cluster import chat_body
 from workers.reporter import gather_time
 
@@ -23,9 +25,13 @@ def test_many_streams_are_gathered_for_longer_up_to_a_bound():
     assert gather_time(0.2, 256) == 0.2
 
 
-def test_headers_go_out_with_the_first_bytes(web):
-    with web.send_raw(chat_body()) as client:
-        assert b'"chat.completion"' in client.recv(1 << 16)
+def test_headers_go_out_with_the_first_bytes():
+    ours, theirs = socket.socketpair(type=socket.SOCK_DGRAM)  # which keeps writes apart
+    with ours, theirs:
+        corked = Corked(ours)
+        for part in (b"HTTP/1.1 200 OK\r\n\r\n", b"first", b"second"):
+            corked.sendall(part)
+        assert [theirs.recv(100) for _ in range(2)] == [b"HTTP/1.1 200 OK\r\n\r\nfirst", b"second"]
 
 
 def test_headers_without_a_body_are_not_held_back(web):
