@@ -92,6 +92,8 @@ def list_(as_json: bool, redis: RedisSettings) -> None:
     """Show the models and aliases."""
     store = open_store(redis)
     found, aliases = describe_models(store), list_aliases(store)
+    for problem in models.unreadable(store).values():
+        click.echo(problem, err=True)
     if as_json:
         click.echo(msgspec.json.encode({"models": found, "aliases": aliases}))
         return

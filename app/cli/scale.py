@@ -63,7 +63,8 @@ def _show(store: Store, model: str | None, as_json: bool) -> None:
         click.echo(msgspec.json.encode({**msgspec.structs.asdict(state), "decisions": decisions}))
         return
     if not state.models:
-        click.echo(f"{printable(model)} is not declared." if model else "No model is declared.")
+        nothing = f"{model} is not declared." if model else "No model is declared."
+        click.echo(printable("\n".join(models.unreadable(store).values()) or nothing))
         return
     table = Table("model", "pool", "limits", "desired", "serving", "why", box=None, pad_edge=False)
     table.columns[0].overflow = "fold"

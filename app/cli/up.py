@@ -19,7 +19,7 @@ from app.cli.options import with_settings
 from app.cli.web import WEB_SETTINGS
 from app.scaling.models import declare_local, forget_local
 from app.scaling.providers.local import machine_gpus
-from app.scaling.settings import ScalerSettings
+from app.scaling.settings import EtcdSettings, ScalerSettings
 from app.scaling.status import overview
 from tasks.datadir import data_dir
 from tasks.errors import SetupError
@@ -74,7 +74,7 @@ def command(**settings: Any) -> None:
             if supervisor.stopping:
                 return
             store = open_store(redis)
-            _declare(store, plan)
+            _declare(store, plan, settings["scaler"])
             watch = Watch(store, supervisor, console, plan, gateway)
 
             web, clock = ([settings[name] for name in names] for names in (WEB_SETTINGS, CLOCK_SETTINGS))
@@ -107,10 +107,10 @@ def _settle(settings: dict[str, Any]) -> None:
         change("scaler", provider="local")
 
 
-def _declare(store: Store, plan: WorkerPlan) -> None:
+def _declare(store: Store, plan: WorkerPlan, etcd: EtcdSettings) -> None:
     if most := plan.up.max_workers:
         limits = {plan.worker.role: (plan.up.fewest, most)}
-        declare_local(store, plan.worker.model, limits, gpus=int(plan.needs_gpu))
+        declare_local(store, etcd, plan.worker.model, limits, gpus=int(plan.needs_gpu))
     elif not store.settings.redis_url or overview(store).provider is None:
         # On a shared Redis, a declaration that has a scaler is another `up`'s.
-        forget_local(store)
+        forget_local(store, etcd)

@@ -99,9 +99,16 @@ def open_board(store: Store, settings: EtcdSettings) -> Board:
     return EtcdBoard(settings)
 
 
+def decode(text: bytes | str, kind: type[T]) -> T | None:
+    """None if it is unreadable, so that one damaged record does not stop every model."""
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return None
+
+
 def get(store: Store, name: str, kind: type[T]) -> T | None:
-    text = store.redis.get(key(store, name))
-    return msgspec.json.decode(text, type=kind) if text else None
+    return decode(store.redis.get(key(store, name)) or "", kind)
 
 
 def put(store: Store, name: str, value: Struct, seconds: float | None = None) -> None:
@@ -110,7 +117,7 @@ def put(store: Store, name: str, value: Struct, seconds: float | None = None) ->
 
 def get_all(store: Store, name: str, kind: type[T]) -> dict[str, T]:
     stored = store.redis.hgetall(key(store, name))
-    return {field.decode(): msgspec.json.decode(text, type=kind) for field, text in stored.items()}
+    return {field.decode(): value for field, text in stored.items() if (value := decode(text, kind))}
 
 
 def pins(store: Store, model: str) -> dict[Role, int]:
@@ -133,5 +140,5 @@ def record(store: Store, entry: Entry) -> None:
 def decisions(store: Store, model: str | None = None, limit: int = 50) -> list[Entry]:
     """Newest first."""
     stored = store.redis.lrange(key(store, "decisions"), 0, limit - 1 if model is None else -1)
-    entries = (msgspec.json.decode(text, type=Entry) for text in stored)
-    return [entry for entry in entries if model in (None, entry.model)][:limit]
+    entries = (decode(text, Entry) for text in stored)
+    return [entry for entry in entries if entry and model in (None, entry.model)][:limit]

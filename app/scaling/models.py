@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Mapping
+from contextlib import closing, suppress
 from typing import Any
 
 import msgspec
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from app.scaling import book
 from app.scaling.declaration import MOST_WORKERS, Declaration, ModelSpec, PoolSpec, invalid, parse_spec
-from app.scaling.handshake import Board
+from app.scaling.handshake import Board, BoardDown
 from app.scaling.settings import EtcdSettings
 from tasks import models
 from tasks.engine import Role
@@ -27,8 +28,18 @@ UNNAMED = ""
 
 
 def declared(store: Store) -> dict[str, Declaration]:
-    stored = sorted(models.declarations(store).items())
-    return {model: msgspec.json.decode(text, type=Declaration) for model, text in stored}
+    """Those that can be read."""
+    return {model: declaration for model, declaration in _stored(store).items() if declaration}
+
+
+def unreadable(store: Store) -> dict[str, str]:
+    """A sentence for each model whose declaration is damaged."""
+    return {
+        model: f"The declaration of {model} in Redis cannot be read, so it is not scaled: "
+        "declare it again with `inferq models add`, or remove it."
+        for model, declaration in _stored(store).items()
+        if declaration is None
+    }
 
 
 def scaled(store: Store) -> dict[str, Declaration]:
@@ -57,7 +68,8 @@ def declare(store: Store, model: str, spec: ModelSpec, *, from_up: bool = False)
 
 def remove(store: Store, model: str) -> str:
     """Withdraw a model and stop the workers that the scaler started. Returns a sentence on what is left."""
-    if declaration := declared(store).get(model):
+    if model in (stored := _stored(store)):
+        declaration = stored[model] or Declaration(model, ModelSpec(pools={}), _claim_namespace(store, model))
         removed = msgspec.json.encode(replace(declaration, removed=store.now() / 1000))
         store.redis.hset(book.key(store, "removed"), model, removed)
     verdict = models.remove_model(store, model)
@@ -99,7 +111,7 @@ def choose_policy(store: Store, model: str, policy: Policy | None, role: Role) -
 
 def only_model(store: Store) -> str:
     """The model to use when the operator named none."""
-    names = list(declared(store)) or [model.id for model in models.list_models(store)]
+    names = list(_stored(store)) or [model.id for model in models.list_models(store)]
     if len(names) != 1:
         hint = f"Choose a model: {', '.join(names[:50])}."
         raise invalid(hint if names else "No model is known yet: declare one with `inferq models add`.")
@@ -110,7 +122,7 @@ def pin(store: Store, model: str, counts: Mapping[Role, int]) -> Declaration:
     """Set counts by hand. The planner publishes them like its own, and keeps them until `unpin`."""
     if not counts:
         raise invalid("Give a count for at least one pool.")
-    declaration = declared(store).get(model)
+    declaration = _declaration(store, model)
     if declaration is None and models.get_model(store, model) is None:
         raise unknown_model(store, model)
     pools = dict(declaration.spec.pools) if declaration else {}
@@ -134,29 +146,29 @@ def pin(store: Store, model: str, counts: Mapping[Role, int]) -> Declaration:
 
 def unpin(store: Store, model: str) -> None:
     """Give a model's counts back to the planner."""
-    if model not in declared(store):
+    if _declaration(store, model) is None:
         raise Refusal(404, "model_not_found", f"The model {model!r} is not declared.", param="model")
     store.redis.delete(book.key(store, "pins", model))
     book.nudge(store)
 
 
 def declare_local(
-    store: Store, model: str | None, limits: Mapping[Role, tuple[int, int]], gpus: int = 1
+    store: Store, etcd: EtcdSettings, model: str | None, limits: Mapping[Role, tuple[int, int]], gpus: int = 1
 ) -> None:
     """For `inferq up`, with each role's minimum and maximum. Without an id, a first worker tells it."""
     pools: Any = {role: {"min": least, "max": most, "gpus": gpus} for role, (least, most) in limits.items()}
     spec = parse_spec({"pools": pools})
-    forget_local(store)
+    forget_local(store, etcd)
     if model is None:
         book.put(store, "unnamed", Declaration(UNNAMED, spec, _claim_namespace(store, UNNAMED), from_up=True))
     else:
         declare(store, model, spec, from_up=True)
 
 
-def name_local(store: Store, unnamed: Declaration, model: str) -> None:
+def name_local(store: Store, board: Board, unnamed: Declaration, model: str) -> None:
     """Its namespace stays, and with it the worker that told the name."""
     if old := scaled(store).get(model):
-        forget(store, book.open_board(store, EtcdSettings()), old)
+        forget(store, board, old)
     store.redis.hset(book.key(store, "namespaces"), unnamed.namespace, model)
     _save(store, replace(unnamed, model=model))
     store.redis.delete(book.key(store, "unnamed"))
@@ -166,12 +178,27 @@ def local_model(store: Store) -> str | None:
     return next((each.model for each in declared(store).values() if each.from_up), None)
 
 
-def forget_local(store: Store) -> None:
-    """Drop what an earlier `inferq up` declared. Its workers ended with it."""
+def forget_local(store: Store, etcd: EtcdSettings) -> None:
+    """Drop what an earlier `inferq up` declared and decided. Its workers ended with it."""
     for declaration in (*scaled(store).values(), book.get(store, "unnamed", Declaration)):
         if declaration and declaration.from_up:
+            # With etcd down its last count stays there, and the planner lowers it in time.
+            with suppress(BoardDown), closing(book.open_board(store, etcd)) as board:
+                board.clear(declaration.namespace)
             forget(store, book.open_board(store, EtcdSettings()), declaration)
     store.redis.delete(book.key(store, "unnamed"))
+
+
+def _stored(store: Store) -> dict[str, Declaration | None]:
+    stored = sorted(models.declarations(store).items())
+    found = {model: book.decode(text, Declaration) for model, text in stored}
+    return {model: each if each and each.model == model else None for model, each in found.items()}
+
+
+def _declaration(store: Store, model: str) -> Declaration | None:
+    if problem := unreadable(store).get(model):
+        raise Refusal(409, "declaration_unreadable", problem, param="model")
+    return declared(store).get(model)
 
 
 def _most(pool: PoolSpec) -> int:

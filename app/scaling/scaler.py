@@ -1,6 +1,7 @@
 """The scaler: follows each model's decisions, has a provider carry them out, and acknowledges them."""
 
 import socket
+import sys
 import threading
 import time
 
@@ -14,7 +15,7 @@ from app.scaling.providers import Inventory, Pool, Provider, ProviderError
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
 from app.scaling.workers import seen_by_pool
-from tasks.errors import SetupError
+from tasks.errors import EXIT_SETUP
 from tasks.fleet import drain_worker, get_nodes, list_nodes
 from tasks.lease import Lease
 from tasks.logs import get_logger
@@ -34,6 +35,7 @@ class Scaler:
         self._board = book.open_board(store, settings)
         self._reconciler = Reconciler(provider, self._drain, settings)
         self._clients: dict[str, Client] = {}
+        self._declarations: dict[str, Declaration] = {}
         self._report = ScalerReport(name, book.board_kind(settings))
 
     def serve(self, stop: threading.Event) -> None:
@@ -63,7 +65,7 @@ class Scaler:
         store, report = self._store, self._report
         unnamed = book.get(store, "unnamed", Declaration)
         declarations = [unnamed] if unnamed else []
-        declarations += [each for each in models.scaled(store).values() if not (unnamed and each.from_up)]
+        declarations += [each for each in self._read_declarations() if not (unnamed and each.from_up)]
         pools = [Pool(each, role) for each in declarations for role in each.spec.pools]
         problem = None
         try:
@@ -81,6 +83,7 @@ class Scaler:
         try:
             inventory, report.pools = self._reconciler.run(pools, wanted, workers)
             report.addresses, report.gpus = [member.address for member in inventory.members], inventory.gpus
+            _give_up_if_hopeless(pools, inventory, report.pools)
             if unnamed:
                 self._learn_name(unnamed, inventory, nodes)
             for declaration in declarations:
@@ -103,6 +106,16 @@ class Scaler:
             self._lease.release()
         except redis.RedisError:
             pass  # both expire
+
+    def _read_declarations(self) -> list[Declaration]:
+        """One that has become unreadable stays as it was, or a provider might stop its workers."""
+        found = models.scaled(self._store)
+        if gone := self._declarations.keys() - found.keys():
+            found |= {
+                model: self._declarations[model] for model in gone & models.unreadable(self._store).keys()
+            }
+        self._declarations = found
+        return list(found.values())
 
     def _read_decisions(self, declarations: list[Declaration]) -> dict[str, Decision]:
         names = [each.namespace for each in declarations]
@@ -129,13 +142,11 @@ class Scaler:
 
     def _learn_name(self, unnamed: Declaration, inventory: Inventory, nodes: list[Node]) -> None:
         scouts = [member for member in inventory.members if member.type.startswith(f"{unnamed.namespace}/")]
-        if hopeless := [member for member in scouts if member.hopeless]:
-            raise SetupError(f"The first worker cannot start: {hopeless[0].detail}.")
         names = {member.address for member in scouts}
         if ready := [
             node for node in nodes if node.spec.worker in names and node.state == "ready" and node.spec.models
         ]:
-            models.name_local(self._store, unnamed, ready[0].spec.models[0])
+            models.name_local(self._store, self._board, unnamed, ready[0].spec.models[0])
 
     def _drain(self, worker: str) -> int:
         # Read again: it may have been given a job since this pass began.
@@ -155,3 +166,12 @@ class Scaler:
                 stop.wait(left)
             elif wait_for_any(list(self._clients.values()), min(left, 1.0)):
                 return
+
+
+def _give_up_if_hopeless(pools: list[Pool], inventory: Inventory, reports: dict[str, PoolReport]) -> None:
+    """A mistake in the flags of `inferq up` ends it. The worker has said which, and has the last word."""
+    unserved = {pool.type for pool in pools if pool.declaration.from_up and not reports[pool.type].serving}
+    for member in inventory.members:
+        if member.hopeless and member.type in unserved:
+            log.error("scaler.gave_up", why=member.detail)
+            sys.exit(EXIT_SETUP)

@@ -63,6 +63,7 @@ def overview(store: Store) -> Overview:
         )
 
     problems = [f"The planner is paused: {planner.problem}"] if planner and planner.problem else []
+    problems += models.unreadable(store).values()
     if found and not planner:
         problems.append("No clock is running, so nothing is planned.")
     if scaler and scaler.problem:

@@ -45,6 +45,15 @@ def test_a_mistake_in_the_set_up_stops_the_others(supervisor):
     assert other.process is None
 
 
+def test_the_sentence_of_a_scalers_worker_is_shown_at_once(supervisor, capsys):
+    child = shell("scaler", "echo 'inferq: No such model.'; exec sleep 600")
+    child.has_workers = True
+    with supervisor:
+        supervisor.start(child)
+        until(lambda: child.sentence)
+    assert capsys.readouterr().err == "scaler    | No such model.\n"
+
+
 def test_a_child_that_met_a_redis_outage_starts_again_once_that_is_over(supervisor):
     command = inferq_command("clock", "--redis-url", f"redis://127.0.0.1:{free_port()}")
     with supervisor:

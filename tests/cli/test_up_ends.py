@@ -46,8 +46,9 @@ def test_an_unreachable_redis(machine):
     assert line.startswith("inferq: Redis at 127.0.0.1:") and "hunter2" not in line
 
 
-def test_an_unknown_model_stops_everything(machine):
-    assert "There is no model folder ./missing" in sentence(machine, "--model", "./missing")
+@pytest.mark.parametrize("workers", ["--workers=1", "--max-workers=2"])
+def test_an_unknown_model_stops_everything(machine, workers):
+    assert "There is no model folder ./missing" in sentence(machine, workers, "--model", "./missing")
     assert "cannot be used" in machine.run("doctor").stdout
 
 

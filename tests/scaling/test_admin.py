@@ -94,6 +94,20 @@ def test_the_routes(web):
     assert call("GET", "models") == {"data": []}
 
 
+def test_a_damaged_declaration_is_named_until_it_is_replaced(cluster, inferq):
+    web = cluster.web()
+    inferq("models", "add", "a")
+    cluster.store.redis.hset(cluster.store.key("declared"), "a", "{")
+    refused = web.request("PUT", "/admin/api/scaling/a", json={"counts": {"mixed": 1}})
+    assert refused.status_code == 409
+    pages = [web.get(f"/admin{path}").text for path in ("", "/scaling", "/api/scaling")]
+    for text in (refused.text, *pages, inferq("scale"), inferq("models", "list")):
+        assert "The declaration of a in Redis cannot be read" in text
+    assert web.get("/admin/api/models").json()["data"][0]["declaration"] is None
+    inferq("models", "add", "a")
+    assert "cannot be read" not in web.get("/admin/api/scaling").text
+
+
 @pytest.mark.parametrize(
     ("path", "body", "status", "words"),
     [

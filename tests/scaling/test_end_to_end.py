@@ -72,7 +72,7 @@ def test_sleep_wake_grow_and_shrink_without_breaking_a_stream(cluster, etcd_serv
 
 
 def test_a_first_worker_names_the_model_and_stops_with_its_scaler(cluster):
-    models.declare_local(cluster.store, None, {"mixed": (1, 2)})
+    models.declare_local(cluster.store, EtcdSettings(), None, {"mixed": (1, 2)})
     scaler = cluster.start("scaler", provider="local", engine_cmd=engine_cmd(model="told"))
     assert until(lambda: models.local_model(cluster.store)) == "told"
     family = psutil.Process(scaler.process.pid).children()
@@ -83,7 +83,7 @@ def test_a_first_worker_names_the_model_and_stops_with_its_scaler(cluster):
 
 
 def test_the_scaler_gives_up_when_that_worker_cannot_start(cluster):
-    models.declare_local(cluster.store, None, {"mixed": (0, 1)})
+    models.declare_local(cluster.store, EtcdSettings(), None, {"mixed": (0, 1)})
     ended = cluster.run("scaler", provider="local", slots="many")
     assert ended.returncode == EXIT_SETUP
     assert "INFERQ_SLOTS must be" in ended.stderr

@@ -16,6 +16,7 @@ from tasks.jobs import cancel
 from tasks.models import model_names
 from tests.scaling.etcd_server import EtcdServer
 from tests.scaling.support import Cloud, join, submit
+from tests.support import free_port
 
 
 class Loop:
@@ -214,9 +215,36 @@ def test_with_etcd_down_workers_stay_and_planning_resumes(store, tmp_path):
 
 def test_up_replaces_what_an_earlier_up_declared(store):
     declare(store, "own")
-    models.declare_local(store, "first", {"mixed": (0, 2)})
-    models.declare_local(store, "second", {"mixed": (0, 2)})
+    for model in ("first", "second"):
+        models.declare_local(store, EtcdSettings(), model, {"mixed": (0, 2)})
     declare(store, "second", most=5)
     assert (model_names(store), models.local_model(store)) == (["own", "second"], "second")
-    models.forget_local(store)
+    models.forget_local(store, EtcdSettings(etcd_url=f"127.0.0.1:{free_port()}"))  # which is down
     assert model_names(store) == ["own"]
+
+
+def test_up_starts_asleep_though_an_earlier_one_left_a_count_in_etcd(store, etcd_server):
+    etcd = EtcdSettings(etcd_url=etcd_server.url, etcd_timeout=30)
+    for least in (2, 0):
+        models.declare_local(store, etcd, "m", {"mixed": (least, 2)})
+        assert Loop(store, etcd_url=etcd_server.url).step() == [least]
+
+
+@pytest.mark.parametrize("damage", ["{", "[]", '{"model": "b", "spec": {}, "namespace": "n"}'])
+def test_a_damaged_declaration_keeps_its_workers_and_spares_other_models(store, damage):
+    declare(store, "a", least=1)
+    declare(store, "b")
+    loop = Loop(store)
+    assert loop.step() == [0, 1]  # b sorts first
+    store.redis.hset(store.key("declared"), "a", damage)
+    store.redis.hset(book.key(store, "plans"), "b", damage[0])
+    store.redis.lpush(book.key(store, "decisions"), damage)
+    submit(store, model="b")
+    assert loop.step() == [1, 1]
+    assert [each.model for each in book.decisions(store)[:2]] == ["b", "a"]
+    (problem,) = overview(store).problems
+    assert problem.startswith("The declaration of a in Redis cannot be read")
+
+    models.remove(store, "a")
+    assert loop.step(arrive=False) == [1]
+    assert (overview(store).problems, list(models.scaled(store))) == ([], ["b"])

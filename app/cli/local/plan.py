@@ -113,7 +113,9 @@ class WorkerPlan:
     def scaler(self, settings: Any) -> Child:
         """The local provider's workers inherit its environment."""
         inherited = (*self._common, settings, self.worker, self.builtin)
-        return child("scaler", "scaler", Stage.WORKERS, self.worker.drain_timeout + EXIT_MARGIN, *inherited)
+        made = child("scaler", "scaler", Stage.WORKERS, self.worker.drain_timeout + EXIT_MARGIN, *inherited)
+        made.has_workers = True
+        return made
 
     def _worker(self, short: str, builtin: BuiltinSettings, **changes: Any) -> Child:
         worker = dataclasses.replace(self.worker, name=self.name_of(short), **changes)

@@ -46,6 +46,7 @@ class Child:
     stage: Stage
     grace: float  # seconds from SIGTERM to SIGKILL
     drains: bool = False  # whether status 0 means that it was drained
+    has_workers: bool = False  # a sentence may then be a worker's, and no exit follow it
 
     process: "subprocess.Popen[bytes] | None" = None
     due: float | None = None  # when it starts again
@@ -117,7 +118,7 @@ class Supervisor:
         # `up` has used this Redis, so a child that could not met an outage, and those pass.
         if status == EXIT_SETUP and not (child.sentence or "").startswith(NO_REDIS):
             raise SetupError(child.sentence or f"{child.name} could not start: its log above says why.")
-        if child.sentence:
+        if child.sentence and not child.has_workers:
             self._console.relay(child.name, child.sentence)
         if status == 0 and child.drains:
             self._console.say(f"{child.name} was drained, and is not started again.")
@@ -165,6 +166,8 @@ class Supervisor:
                 line = raw.decode(errors="replace").rstrip()
                 if line.startswith(SENTENCE):
                     child.sentence = line.removeprefix(SENTENCE)
+                    if child.has_workers:
+                        self._console.relay(child.name, child.sentence)
                 elif line:
                     # Of a progress bar, only its last state.
                     self._console.relay(child.name, line.rpartition("\r")[2])
