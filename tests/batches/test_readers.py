@@ -7,7 +7,7 @@ import json
 import re
 
 import pytest
-from hypothesis import HealthCheck, given, seed, settings
+from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 from app.batches.readers.recipe import Recipe
@@ -117,6 +117,7 @@ def test_any_bytes_are_read_or_refused_with_a_message(parts, name):
 
 
 @prop
+@example(rows=[("\t' 'a", "a", "")])
 @given(rows=st.lists(st.tuples(CELLS, PROMPTS, st.text('=+-@ \t\na1,"', max_size=6)), min_size=1, max_size=4))
 def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows):
     text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "out.csv"

@@ -3,6 +3,7 @@
 import csv
 import io
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -182,7 +183,8 @@ def _first(items: Any) -> Json:
 
 
 def _plain(cell: str) -> str:
-    return cell.strip().lstrip("'").strip()
+    """The same for a cell whether or not it has been defused."""
+    return re.sub(r"^['\s]+", "", cell).rstrip()
 
 
 def _unused(name: str, taken: list[str]) -> str:
