@@ -2,13 +2,15 @@
 
 import csv
 import json
+import re
 import signal
 
 import pytest
 from click.testing import CliRunner
 
 from app.cli.batch import command
-from app.cli.batching.progress import Meter
+from app.cli.batching.progress import Meter, follow
+from app.cli.client import Client, Disconnected
 from tasks.errors import Refusal, SetupError
 from tests.batches.support import jsonl, line
 from tests.sim import answer
@@ -91,11 +93,20 @@ def test_text_with_options_gives_json_lines(run, sim, tmp_path):
     assert "nothing to retry" in run("in.txt", "-o", "out.jsonl", *options, "--retry-failed").stderr
 
 
+def test_a_tsv_comes_back_as_one(run, tmp_path):
+    (tmp_path / "in.tsv").write_text("text\tAsk\nnot this\tone, two\n")
+    assert run("in.tsv", "-o", "out.tsv", "--column", "ask").exit_code == 0
+    assert table(tmp_path / "out.tsv", "\t") == [
+        ["text", "Ask", "answer", "error"],
+        ["not this", "one, two", answer("one, two"), ""],
+    ]
+
+
 def test_ctrl_c_leaves_it_running_and_the_same_command_re_attaches(stack, run, web, sim, tmp_path):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("first", sim={"hold": 1}), *map(line, range(20))]))
     args = (str(tmp_path / "in.jsonl"), "-o", str(tmp_path / "out.jsonl"))
     process = stack[0].start("batch", *args, url=web.url, api_key=web.key)
-    until(lambda: "Started" in process.log and sim.stats()["completed"] == 20)
+    until(lambda: "Started" in process.log and sim.stats()["held"] and sim.stats()["completed"] == 20)
     process.signal(signal.SIGINT)
     assert (process.process.wait(60), "re-attaches" in process.log) == (130, True)
 
@@ -108,9 +119,26 @@ def test_ctrl_c_leaves_it_running_and_the_same_command_re_attaches(stack, run, w
     assert sim.stats()["seen"] == 21
 
 
+def test_it_outlasts_a_gateway_that_loses_an_answer_and_starts_one_batch(run, sim, tmp_path, monkeypatch):
+    request, lost = Client.request, set()
+
+    def lose_the_first(client, method, path, **options):
+        response = request(client, method, path, **options)
+        if ("/batches" in path or path.endswith("/content")) and path not in lost:
+            lost.add(path)
+            raise Disconnected("It is restarting.")
+        return response
+
+    monkeypatch.setattr(Client, "request", lose_the_first)
+    monkeypatch.setattr("app.cli.batching.remote._RETRY_SECONDS", 0)
+    (tmp_path / "in.txt").write_text("one")
+    assert run("in.txt", "-o", "out.csv").exit_code == 0
+    assert (table(tmp_path / "out.csv")[1:], sim.stats()["seen"]) == ([["one", answer("one"), ""]], 1)
+
+
 def test_cancel_writes_what_there_is(run, sim, tmp_path, monkeypatch):
     def interrupt(batch, refresh):
-        until(lambda: refresh()["request_counts"]["completed"])
+        until(lambda: sim.stats()["held"] and refresh()["request_counts"]["completed"])
         raise KeyboardInterrupt
 
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("stuck", sim={"hold": 1}), line("done")]))
@@ -136,6 +164,13 @@ def test_mistakes_stop_it_and_overwrite_nothing(run, sim, tmp_path):
     assert ((tmp_path / "out.csv").read_text(), sim.stats()["seen"]) == ("earlier", 0)
 
 
+def test_a_batch_that_is_gone_says_how_to_start_anew(run, tmp_path):
+    (tmp_path / "in.txt").write_text("one")
+    (tmp_path / "out.csv.inferq").write_text('{"version": 1, "digest": "", "file": "f", "batch": "gone"}')
+    with pytest.raises(Refusal, match=r"delete out\.csv\.inferq"):
+        run("in.txt", "-o", "out.csv", "--cancel")
+
+
 def test_it_checks_for_room_before_it_uploads(cluster, tmp_path):
     web = cluster.web(memory_budget=1)
     (tmp_path / "in.txt").write_text("one")
@@ -143,13 +178,19 @@ def test_it_checks_for_room_before_it_uploads(cluster, tmp_path):
     assert (done.returncode, "Redis has 0.00 MB left" in done.stderr) == (1, True)
 
 
-def test_the_rate_leaves_out_what_was_done_before_attaching():
-    def batch(done):
-        return {
-            "status": "in_progress",
-            "request_counts": {"total": 2000, "completed": done - 1, "failed": 1},
-        }
+def batch(done, status="in_progress"):
+    return {"status": status, "request_counts": {"total": 2000, "completed": done - 1, "failed": 1}}
 
+
+def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(monkeypatch, capsys):
+    for name, value in {"FORCE_COLOR": "1", "TTY_COMPATIBLE": "1", "TERM": "xterm", "COLUMNS": "200"}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr("app.cli.batching.progress._POLL_SECONDS", 0.001)
+    follow(batch(10), iter([batch(1000), batch(2000, "completed")]).__next__)
+    assert re.search(r"━.*1,000/2,000, 1 failed, [\d,.]+/s, [\d:]+ left", capsys.readouterr().err)
+
+
+def test_the_rate_leaves_out_what_was_done_before_attaching():
     meter = Meter()
     assert meter.describe(batch(1000), 0) == "1,000/2,000, 1 failed"
     assert meter.describe(batch(1100), 10) == "1,100/2,000, 1 failed, 10.0/s, 0:01:30 left"

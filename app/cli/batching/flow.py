@@ -126,8 +126,11 @@ class Flow:
                 "Repeat the command that started it, choose another output, or drop it with --cancel."
             )
             raise Refusal(409, "other_batch", text)
-        if ticket.batch:
-            self._remote.cancel(ticket.batch)
+        try:
+            if ticket.batch:
+                self._remote.cancel(ticket.batch)
+        except Refusal as error:
+            raise self._if_gone(error) from None
         self.ticket_path.unlink()
         say(f"Cancelled {ticket.batch or ticket.file}. It ran other requests, so nothing was written.")
 
