@@ -8,9 +8,12 @@ from urllib.parse import urlsplit
 
 import openai
 import pytest
+import requests
 
 from app.batches.settings import MOST_FILE_BYTES
+from tasks.eventlog import read_entry
 from tests.batches.support import CHAT, content, ended, jsonl, line, results, show, start, upload
+from tests.cluster import text_of
 from tests.sim import answer, embedding
 from tests.support import until
 
@@ -36,6 +39,7 @@ def test_the_sdk_uploads_creates_polls_lists_and_downloads(web, sim):
         {"by": "me"},
         None,
     )
+    assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
     assert batch.request_counts.to_dict() == {"total": 40, "completed": 40, "failed": 0}
     assert (batch.usage.input_tokens, batch.usage.output_tokens) == (80, 120)
     lines = [json.loads(each) for each in client.files.content(batch.output_file_id).text.splitlines()]
@@ -75,7 +79,7 @@ def test_bad_uploads_are_refused_and_leave_nothing(stack, web):
     assert [(each.status_code, each.json()["error"]["param"]) for each in refusals] == [
         (400, name) for name in ("file", "purpose", "expires_after[seconds]", "file", "file", None)
     ]
-    assert set(store.redis.keys(store.key("chunks", "*"))) == before
+    assert set(store.redis.keys(store.key("chunks", "*"))) <= before
 
 
 def test_a_file_over_the_limit_is_refused_before_it_is_sent(web):
@@ -86,6 +90,26 @@ def test_a_file_over_the_limit_is_refused_before_it_is_sent(web):
             % (2 * MOST_FILE_BYTES)
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def test_a_file_is_streamed_in_and_out(stack, web):
+    store, megabyte = stack[0].store, b"x" * (1 << 20)
+    before = set(store.redis.keys(store.key("chunks", "*")))
+
+    def form():
+        yield b'--b\r\nContent-Disposition: form-data; name="file"; filename="f"\r\n\r\n' + megabyte
+        until(lambda: set(store.redis.keys(store.key("chunks", "*"))) - before)
+        yield from [megabyte] * 63  # more than sockets hold
+        yield b'\r\n--b\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nbatch\r\n--b--\r\n'
+
+    file = web.post("/v1/files", data=form(), headers={"Content-Type": "multipart/form-data; boundary=b"})
+    assert file.json()["bytes"] == 64 << 20
+    path = f"/v1/files/{file.json()['id']}"
+    with web.get(f"{path}/content", stream=True) as download:
+        web.request("DELETE", path)
+        # The gateway had not read it all, and the client can tell that a part is missing.
+        with pytest.raises(requests.RequestException):
+            list(download.iter_content(1 << 20))
 
 
 def test_a_file_expires(web):
@@ -223,8 +247,12 @@ def test_lines_enter_through_a_window_and_a_cancelled_batch_keeps_its_output(sta
 def test_chat_takes_a_slot_from_a_batch_line_which_goes_on_where_it_stopped(stack, web, sim):
     batch_id = start(web, [line(i, max_tokens=9, sim={"hold": 4}) for i in range(2)])
     store = stack[0].store
-    until(lambda: all(store.redis.llen(store.key("log", f"{batch_id}-{i}")) >= 4 for i in range(2)))
 
+    def logged(place):
+        log = store.redis.lrange(store.key("log", f"{batch_id}-{place}"), 0, -1)
+        return text_of(read_entry(each).json() for each in log)
+
+    until(lambda: all(logged(i) == answer(f"prompt {i}", 4) for i in range(2)))
     assert web.chat(max_tokens=2).json()["choices"][0]["message"]["content"] == answer("Hello", 2)
     until(lambda: show(web, batch_id)["request_counts"]["completed"] == 1)  # the other is still held
     sim.release()

@@ -2,9 +2,10 @@
 
 import psutil
 
+from tasks.fleet import forget_node
 from tasks.settings import RedisSettings
 from tests.batches.support import content, ended, line, results, show, start
-from tests.cluster import Cluster
+from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
 from tests.sim import answer
 from tests.support import until
@@ -25,27 +26,27 @@ def gone(process):
 
 
 def test_a_batch_survives_its_runner_clock_gateway_worker_and_redis(tmp_path):
-    count = 300
+    count, settings = 300, {"batch_window": 8, "batch_lease": 0.5, **PATIENT}
+    # These fill every slot, so each failure comes at the same point on any machine.
+    held = (*range(100, 104), *range(200, 204))
     with (
-        RedisServer(tmp_path, "--appendonly", "yes") as redis,
-        Cluster(RedisSettings(redis_url=redis.url), tmp_path, batch_window=8, batch_lease=0.5) as cluster,
+        # While a slow disk syncs, Redis holds writes back, and a kill would lose them.
+        RedisServer(tmp_path, "--appendonly", "yes", "--appendfsync", "no") as redis,
+        Cluster(RedisSettings(redis_url=redis.url), tmp_path, **settings) as cluster,
     ):
         web, sim = cluster.web(wait=False), cluster.sim(slots=4, dialect="vllm")
         worker = cluster.worker(sim, slots=4)
-        # One line stays unfinished through every restart.
-        batch_id = start(web.wait(), [line(i, sim={"hold": 1} if i == 7 else {}) for i in range(count)])
+        batch_id = start(web.wait(), [line(i, sim={"hold": 1} if i in held else {}) for i in range(count)])
         assert "inferq clock" in show(web, batch_id)["waiting"]
         clock = cluster.clock()
 
-        def completed():
-            return show(web, batch_id)["request_counts"]["completed"]
-
-        until(lambda: sim.stats()["seen"] > 20)
+        until(lambda: sim.stats()["held"] == 4)
         first = chores_of(clock)
         first.kill()
         until(lambda: gone(first))
-        before = completed()
-        until(lambda: completed() > before or completed() == count - 1)
+        sim.release()
+        until(lambda: show(web, batch_id)["request_counts"]["completed"] == 200 and sim.stats()["held"] == 4)
+        assert sim.stats()["seen"] == 204
         second = chores_of(clock)
         name = f"inferq:inferq:{second.pid}"
         assert until(lambda: sum(each["name"] == name for each in redis.client.client_list())) <= 4
@@ -57,6 +58,7 @@ def test_a_batch_survives_its_runner_clock_gateway_worker_and_redis(tmp_path):
             process.kill()
         redis.kill()
         redis.start()
+        forget_node(cluster.store, *cluster.nodes())  # as a less patient cluster would
         for process in (clock, web, worker):
             process.start()
         web.wait()
