@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from app.insight.formats import duration
+from app.insight.formats import duration, plural
 from tasks.records import Attempt, Job
 
 OUTCOMES = {
@@ -42,7 +42,7 @@ def timeline(job: Job, now: int) -> list[Step]:
     for attempt in attempts:
         if earlier is None and attempt.number > 1:
             spans = [_span(job, "queue", job.created, attempt.started)]
-            steps.append(Step(f"{attempt.number - 1} earlier attempts, no longer kept", spans))
+            steps.append(Step(f"{plural(attempt.number - 1, 'earlier attempt')}, no longer kept", spans))
         else:
             steps.append(_wait(job, earlier, attempt.started))
         steps.append(_attempt(job, attempt, earlier, now))
@@ -91,8 +91,14 @@ def _notes(job: Job, attempt: Attempt, earlier: Attempt | None) -> Iterator[str]
         yield f"{attempt.prefill_name} prefills for {attempt.node_name} ({attempt.protocol})."
     if cause := OUTCOMES.get(attempt.outcome or ""):
         blame = f" The fault was {attempt.culprit}'s." if attempt.culprit else ""
-        detail = (attempt.detail or "").rstrip(".")
-        yield (cause if detail.lower() in cause.lower() else f"{cause[:-1]}: {detail}.") + blame
+        yield _with_detail(cause[:-1], (attempt.detail or "").rstrip(".")) + "." + blame
+
+
+def _with_detail(cause: str, detail: str) -> str:
+    """Either may already say the other."""
+    if detail.lower() in cause.lower():
+        return cause
+    return detail if detail.startswith(cause) else f"{cause}: {detail}"
 
 
 def _span(job: Job, phase: Literal["queue", "prefill", "decode"], start: int, end: int) -> Span:
