@@ -17,6 +17,18 @@ def launch_chromium(playwright):
     return playwright.chromium.launch(executable_path=found, args=_FLAGS)
 
 
+@pytest.fixture
+def sim(stack):
+    """A module's `stack` is a gateway and an engine. The reset comes once the last test's jobs have ended."""
+    stack[1].reset()
+    return stack[1]
+
+
+@pytest.fixture
+def web(stack, sim):
+    return stack[0]
+
+
 @pytest.fixture(scope="module")
 def browser():
     expect.set_options(timeout=_PATIENCE)

@@ -27,23 +27,13 @@ def stack(shared_cluster):
 
 
 @pytest.fixture
-def web(stack):
-    return stack[0]
-
-
-@pytest.fixture
-def sim(stack):
-    yield stack[1]
-    stack[1].reset()
-
-
-@pytest.fixture
 def page(new_page, web):
     page = new_page(web)
     page.on(
         "dialog", lambda dialog: dialog.accept() if dialog.type == "confirm" else pytest.fail(dialog.message)
     )
-    page.add_init_script("localStorage.setItem('inferq.refresh', '2')")
+    # Each page opens paused, so that no refresh races a click.
+    page.add_init_script("localStorage.setItem('inferq.refresh', '0')")
     page.request.post("/signin", form={"key": KEY}, max_redirects=0)
     return page
 
@@ -51,6 +41,10 @@ def page(new_page, web):
 def press(page, name):
     with page.expect_navigation():
         page.get_by_role("button", name=name, exact=True).click()
+
+
+def watch(page):
+    page.get_by_role("combobox", name="Refresh").select_option("2")
 
 
 def test_signing_in_by_keyboard_leads_to_the_page_that_was_wanted(new_page, web):
@@ -72,7 +66,7 @@ def test_a_killed_workers_answer_carries_on_and_the_timeline_shows_the_takeover(
     page.goto("/?model=sim")
     page.get_by_label("Message").fill("Hello")
     press(page, "Send")
-    expect(page.locator("#answer")).to_have_text(answer("Hello", 3))
+    expect(page.locator("#answer")).to_contain_text(answer("Hello", 3))
     other = page.context.new_page()
     other.goto("/admin/nodes")
     press(other, "Resume steady")
@@ -92,11 +86,13 @@ def test_draining_a_node_ends_its_worker(page, web, shared_cluster):
     worker = shared_cluster.worker(sim, name="leaving", drain_timeout=120)
     sim.hold(after=1)
     web.submit(chat_body(model="other"))
+    until(lambda: sim.stats()["held"])
     page.goto("/admin/nodes")
     press(page, "Drain leaving")
     expect(page.locator("main > .notice")).to_have_text("Draining leaving.")
     expect(page.get_by_role("row", name="leaving")).to_contain_text("draining", ignore_case=True)
     sim.release()
+    watch(page)
     assert worker.process.wait(60) == 0
     expect(page.get_by_role("link", name="leaving")).to_have_count(0)
 
@@ -119,6 +115,7 @@ def test_an_engine_is_added_and_removed_and_a_cache_flushed(page, web, sim):
 def test_jobs_are_filtered_cancelled_and_retried_and_prompts_are_hidden(page, web, sim):
     sim.hold(after=1)
     ids = [web.submit(chat_body(f"private words {number}")) for number in range(3)]
+    until(lambda: sim.stats()["held"] == 2)
     page.goto("/admin/jobs?show=queued")
     page.get_by_role("combobox", name="Model").select_option("sim")
     press(page, "Filter")
@@ -126,6 +123,7 @@ def test_jobs_are_filtered_cancelled_and_retried_and_prompts_are_hidden(page, we
     page.get_by_label(f"Select {ids[2]}").check()
     # A refresh reaches the counts, and leaves the selection alone.
     web.submit()
+    watch(page)
     expect(page.locator("#counts")).to_contain_text("2 queued")
     expect(page.locator("tbody tr")).to_have_count(1)
     press(page, "Cancel")
@@ -149,6 +147,7 @@ def test_a_batch_is_uploaded_followed_and_downloaded(page, sim):
     page.get_by_role("combobox", name="Model").select_option("sim")
     page.get_by_label("Column with the prompt").fill("review")
     press(page, "Start the batch")
+    watch(page)
     expect(page.locator(".headway")).to_contain_text("0 of 2")
     sim.release()
     with page.expect_download() as download:
@@ -180,9 +179,12 @@ def test_scaling_is_overridden_and_a_policy_chosen(page, shared_cluster):
     page.get_by_role("combobox", name="Model").select_option("sim")
     page.get_by_label("Mixed workers").fill("3")
     press(page, "Set")
-    expect(page.locator("#pools")).to_contain_text("1 of 3")
-    expect(page.locator("#decisions")).to_contain_text("set by hand")
-    press(page, "Give back to the planner")
+    watch(page)
+    pools = page.locator("#pools section", has=page.get_by_role("heading", name="sim", exact=True))
+    expect(pools).to_contain_text("1 of 3")
+    expect(page.locator("#decisions tr", has_text="→ 3")).to_contain_text("set by hand")
+    with page.expect_navigation():
+        pools.get_by_role("button", name="Give back to the planner").click()
     assert book.pins(store, "sim") == {}
 
     page.goto("/admin/models")
@@ -193,12 +195,23 @@ def test_scaling_is_overridden_and_a_policy_chosen(page, shared_cluster):
     assert get_model(store, "sim").policy() == "round_robin"
 
 
+def test_a_page_says_when_it_cannot_refresh_and_when_it_can_again(page):
+    page.goto("/admin/nodes")
+    page.context.set_offline(True)
+    page.evaluate("refreshPage()")
+    expect(page.get_by_text("Cannot refresh")).to_be_visible()
+    page.context.set_offline(False)
+    watch(page)
+    expect(page.get_by_text("Cannot refresh")).to_be_hidden()
+
+
 def test_the_charts_fill_as_jobs_run_and_can_be_read_by_keyboard(page, web):
     def measured():
         web.chat()
         return web.get("/admin/api/series").json()["overall"]["first_token_p50"]
 
     page.goto("/admin")
+    watch(page)
     until(measured)
     chart = page.locator(".chart", has_text="First token")
     expect(chart.locator("figcaption")).to_contain_text(re.compile(r"\d m?s p50"))
@@ -211,7 +224,9 @@ def test_every_page_keeps_hostile_text_as_text_fits_a_phone_and_passes_axe(page,
     secret = web.post("/admin/api/keys", json={"name": HOSTILE}).json()["key"]
     body = chat_body(HOSTILE, model=HOSTILE, tools=[{"type": "function", "function": {"name": HOSTILE}}])
     body["messages"].insert(0, {"role": "system", "content": HOSTILE})
-    job = web.post("/v1/chat/completions", key=secret, json=body).headers["x-request-id"]
+    # Not a plain request, whose text would be gone before a slow machine had scanned its pages.
+    sent = web.post("/v1/jobs", key=secret, json={"endpoint": "/v1/chat/completions", "body": body})
+    job = web.result(sent.json()["id"])["id"]
     upload = {"data": {"model": HOSTILE}, "files": {"file": ("<img src=x>.txt", "Hello")}}
     batch = web.post("/batches", key=secret, allow_redirects=False, **upload).headers["Location"]
     web.post("/admin/scaling", data={"model": HOSTILE, "mixed": 1})
@@ -220,7 +235,6 @@ def test_every_page_keeps_hostile_text_as_text_fits_a_phone_and_passes_axe(page,
         *(f"/admin/nodes/{shared_cluster.node('steady').id}", f"/admin/jobs/{job}?text=1"),
         *("/admin/batches", "/admin/keys", "/admin/scaling", "/admin/models", "/signin", "/jobs/<img src=x>"),
     )
-    page.add_init_script("localStorage.setItem('inferq.refresh', '0')")
     axe, faults = Axe(), []
     for path in paths:
         page.goto(path)

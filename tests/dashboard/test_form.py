@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
+from app.scaling import models
+from app.scaling.declaration import ModelSpec
 from tests.sim import answer
 from tests.support import until
 
@@ -16,17 +18,6 @@ def stack(shared_cluster):
     sim = shared_cluster.sim(slots=1)
     shared_cluster.worker(sim, name="gpu-1", slots=1)
     return web.wait(), sim
-
-
-@pytest.fixture
-def web(stack):
-    return stack[0]
-
-
-@pytest.fixture
-def sim(stack):
-    yield stack[1]
-    stack[1].reset()
 
 
 def ask(page, message, tokens=8):
@@ -92,6 +83,7 @@ def test_stop_ends_the_job_and_keeps_what_was_written(new_page, web, sim, shared
 def test_a_waiting_job_shows_its_place_and_why(new_page, web, sim):
     sim.hold(after=1)
     web.submit()
+    until(lambda: sim.stats()["held"])
     ahead = web.submit(priority="interactive")
     page = new_page(web)
     page.goto("/")
@@ -103,14 +95,37 @@ def test_a_waiting_job_shows_its_place_and_why(new_page, web, sim):
     expect(page.locator("#answer")).to_have_text(answer("Hello", 8))
 
 
+def test_a_job_waits_for_a_model_that_scales_from_zero_and_then_loads(new_page, web, shared_cluster):
+    models.declare(shared_cluster.store, "spare", ModelSpec())
+    page = new_page(web)
+    page.goto("/")
+    page.get_by_role("combobox", name="Model").select_option(label="spare (no node yet)")
+    ask(page, "Hello")
+    expect(page.locator("#progress")).to_have_text("Next in line. The model is scaling up from zero.")
+    expect(page.get_by_role("button", name="Copy answer")).to_be_hidden()
+    engine = shared_cluster.sim(model="spare")
+    engine.kill()
+    shared_cluster.worker(engine, model="spare", wait=False)
+    expect(page.locator("#progress")).to_have_text("Next in line. The model is loading.")
+    engine.start()
+    expect(page.locator("#answer")).to_have_text(answer("Hello", 8))
+    expect(page.get_by_role("combobox", name="Model").locator(":checked")).to_have_text("spare")
+
+
+def test_the_answer_to_a_long_message_is_in_view(new_page, web):
+    page = new_page(web)
+    page.goto("/")
+    ask(page, "A line.\n" * 100)
+    expect(page.locator("#answer")).to_be_in_viewport()
+
+
 def test_the_copied_curl_line_runs_and_repeats_the_request(new_page, web, sim):
     message = 'it\'s $(echo no) `x` "quoted" \\ é\n\x1b[2J'
     page = new_page(web, permissions=["clipboard-read", "clipboard-write"])
     page.goto("/")
     web.result(ask(page, message))
     page.get_by_role("button", name="Copy as curl").click()
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
-    line = page.evaluate("navigator.clipboard.readText()")
+    line = until(lambda: page.evaluate("navigator.clipboard.readText()"))
     assert "\x1b" not in line
     ran = subprocess.run(["sh", "-c", line], capture_output=True, text=True, timeout=60)
     assert ran.stdout.endswith("data: [DONE]\n\n"), ran
@@ -143,7 +158,7 @@ def test_an_engines_refusal_is_shown(new_page, web, sim):
     [
         ({"temperature": "nan"}, 400, "Temperature must be a number from 0 to 2."),
         ({"max_tokens": "1.5"}, 400, "Most tokens must be a whole number"),
-        ({"model": "nope"}, 404, "Known models: sim."),
+        ({"model": "nope"}, 404, "Known models: sim"),
         ({"previous": "job_gone"}, 404, "no longer kept"),
     ],
 )

@@ -21,6 +21,7 @@ from tasks.records import Attempt, Job, Usage
 from tasks.settings import RedisSettings
 from tasks.store import Store
 from tests.cluster import chat_body
+from tests.queue.rig import open_rig
 from tests.redis_server import RedisServer
 
 T = 1_800_000_000  # the start of a bucket of every span
@@ -125,7 +126,7 @@ def test_warnings_name_an_absent_clock_an_evicting_redis_and_an_ignored_decision
         plan = book.Plan(decision_id=7, decided_at=store.now() / 1000 - 600, acknowledged=False)
         store.redis.hset(book.key(store, "plans"), "m", msgspec.json.encode(plan))
         store.redis.config_set("maxmemory-policy", "volatile-lru")
-        store.redis.config_set("maxmemory", store.redis.info()["used_memory"] * 13 // 10)
+        store.redis.config_set("maxmemory", store.redis.info()["used_memory"] * 12 // 10)
         found = {each.kind: each.text for each in read_status(store).alarms}
         store.close()
     assert list(found) == ["no_clock", "redis_evicts", "redis_full", "unacknowledged"]
@@ -200,6 +201,31 @@ def test_paging_finds_each_job_once_and_each_page_is_bounded(store, monkeypatch,
     assert [each for page in pages() for each in page] == list(in_order(ids))
     assert [each for page in pages(model="n") for each in page] == list(in_order(ids[1::2]))
     assert list(pages(node="nowhere")) == [[], [], []]
+
+
+def test_a_batch_pushes_out_no_slow_or_failed_job_and_filters_find_them(store):
+    with open_rig(store) as rig:
+        rig.configure(history=10, slow_after=1, job_retention=1)
+        rig.node("a")
+        slow, failed = rig.submit(owner="ann"), rig.submit(timeout=0.5)
+        rig.advance(2)
+        rig.finish(slow)
+        for _ in range(20):
+            rig.run_one(kind="batch")
+        rig.advance(2)
+        rig.run_one(kind="batch")
+
+    def found(*query, **filters):
+        return [job.id for job in find_jobs(store, Query(*query, **filters), 50)[0]]
+
+    assert found("slow") == found(key="ann") == found(node="a") == [slow]
+    assert found("failed") == [failed] and not found("failed", key="ann")
+
+
+def test_a_timeline_names_a_failure_once():
+    job = ended_job("j", 2000, prefill=100)
+    job.attempts[0].outcome, job.attempts[0].detail = "engine_error", "The engine failed (HTTP 500): Oops."
+    assert timeline(job, 3000)[1].notes[-1] == "The engine failed (HTTP 500): Oops."
 
 
 def test_figures_are_rounded_for_people():

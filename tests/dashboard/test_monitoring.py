@@ -24,16 +24,16 @@ def stack(shared_cluster):
     webs = [shared_cluster.web(wait=False, admin_key="secret") for _ in range(2)]
     sim, half = shared_cluster.sim(), shared_cluster.sim(dialect="vllm", role="prefill", model=ODD_MODEL)
     lone = shared_cluster.worker(half, name="lone", role="prefill", slots=1, wait=False)
-    shared_cluster.worker(sim, name="a", slots=2)
+    shared_cluster.worker(sim, name="a", slots=2, stall_timeout=600)
     shared_cluster.wait_ready(lone)
     _, key = create_key(shared_cluster.store, KeyRequest("[red]ann"))
     for web in webs:
         body, headers = chat_body(max_tokens=5), {"traceparent": TRACE}
         assert web.wait().post("/v1/chat/completions", key=key, json=body, headers=headers).ok
     sim.hold(after=1)
-    for _ in range(3):
-        webs[0].submit()
-    until(lambda: sim.stats()["held"] == 2)
+    *_, last = (shared_cluster.job(webs[0].submit()) for _ in range(3))
+    # A job of the millisecond in which a test begins would pass for that test's, and be cancelled with it.
+    until(lambda: sim.stats()["held"] == 2 and shared_cluster.store.now() > last.created)
     return webs, sim
 
 

@@ -8,6 +8,7 @@ import sys
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis.internal.conjecture import providers
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
@@ -39,7 +40,7 @@ def stack(shared_cluster):
     """There is no clock, bridge or scaler, so no address or command that is made up is ever used."""
     web = shared_cluster.web(wait=False, admin_key=KEY)
     sim = shared_cluster.sim(dialect="vllm")
-    shared_cluster.worker(sim, name="a")
+    shared_cluster.worker(sim, name="not-made-up")
     return web.wait(), sim
 
 
@@ -66,8 +67,7 @@ def test_it_is_valid_and_has_every_route_that_is_not_a_page(schema, shared_clust
     assert all(each.definition.raw["summary"] for each in operations(schema))
 
 
-def test_real_answers_have_the_shapes_described(schema, stack):
-    web, sim = stack
+def test_real_answers_have_the_shapes_described(schema, web, sim):
     done = set()
 
     def send(label, body=None, query=None, **path):
@@ -118,8 +118,10 @@ def test_real_answers_have_the_shapes_described(schema, stack):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-def test_made_up_requests_get_the_answers_described(schema, stack, mode):
-    web, _ = stack
+def test_made_up_requests_get_the_answers_described(schema, web, mode, monkeypatch):
+    # Hypothesis also draws the constants of whichever modules earlier tests imported, whatever its seed.
+    monkeypatch.setattr(providers, "_get_local_constants", lambda: providers.Constants(), raising=False)
+    monkeypatch.setattr(providers, "CONSTANTS_CACHE", {}, raising=False)
     for operation in operations(schema):
         if mode.is_negative and not (operation.body or operation.query):
             continue

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from tests.queue.rig import Rig
+from tests.queue.rig import Rig, open_rig
 
 BROWSER = {"Accept": "text/html"}
 EMPTY = {
@@ -53,6 +53,40 @@ def test_nodes_are_paged_and_filtered_with_the_ailing_first(web, rig):
     assert "42% busy, 3 GiB" in web.get("/admin/nodes").text
     assert "NVIDIA H100: 42% busy, 3 GiB of 80 GiB" in web.get("/admin/nodes/n59").text
     assert "1 node is failing: n59" in web.get("/admin").text
+
+
+def test_what_a_page_reads_from_redis_does_not_grow_with_the_queue(web, rig):
+    def bytes_read(path):
+        before = rig.redis.info("stats")["total_net_output_bytes"]
+        web.get(path).raise_for_status()
+        return rig.redis.info("stats")["total_net_output_bytes"] - before
+
+    def after_queueing(jobs):
+        rig.intake.submit_all([rig.intake.prepare(rig.order()) for _ in range(jobs)])
+        return {path: bytes_read(path) for path in (*EMPTY, "/admin/jobs?show=queued", "/metrics")}
+
+    rig.node("a", silence=3_600_000, claim_timeout=3_600_000)
+    few, many = after_queueing(200), after_queueing(2000)
+    # The ids alone of the added jobs are 20 kB.
+    assert not [path for path in few if many[path] > few[path] + 10_000], (few, many)
+
+
+def test_a_retry_on_the_same_node_is_not_called_a_takeover(web, rig):
+    with open_rig(rig.store) as steered:
+        steered.node("a")
+        job = steered.submit()
+        steered.report(job, outcome="engine_error")
+        steered.advance(2)
+    assert "Reading the prompt on <b>a</b>.<" in web.get(f"/jobs/{job}/progress").text
+
+
+def test_a_batch_warns_that_no_clock_runs_and_is_cancelled(web, rig):
+    rig.node("a")
+    page = web.post("/batches", data={"model": "m"}, files={"file": ("in.txt", "Hello")})
+    assert "and none is running" in page.text
+    cancel = re.search(r'action="(/batches/\w+/cancel)"', page.text)[1]
+    assert "is being cancelled" in web.post(cancel).text
+    assert web.get("/v1/batches").json()["data"][0]["status"] in ("cancelling", "cancelled")
 
 
 @pytest.mark.parametrize(
