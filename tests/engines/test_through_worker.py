@@ -9,7 +9,7 @@ import pytest
 
 from tests.cluster import chat_body, sse_events, text_of
 from tests.engines.calls import PROMPT
-from tests.sim import answer, engine_cmd
+from tests.sim import Sim, answer, engine_cmd
 from tests.support import until
 
 DIALECTS = ("openai", "vllm", "sglang", "sglang-old", "sglang-grpc", "llamacpp", "ollama")
@@ -178,10 +178,12 @@ def test_a_launched_engine_is_restarted_and_stopped_only_after_draining(cluster,
     crashing = web.chat(PROMPT, model="own", sim={"fault": "exit", "after": 3})
     assert crashing.json()["choices"][0]["message"]["content"] == answer(PROMPT)
 
-    family = psutil.Process(worker.process.pid).children(recursive=True)
-    events = sse_events(web.chat(PROMPT, model="own", stream=True, sim={"token_delay": 0.03}))
-    first = next(events)
-    assert worker.stop() == 0
-    assert text_of([first, *events]) == answer(PROMPT)
-    assert len(family) == 2
-    until(lambda: not any(process.is_running() for process in family))
+    guard, engine = psutil.Process(worker.process.pid).children(recursive=True)
+    sim = Sim(port=int(engine.cmdline()[-1].removeprefix("--port=")))
+    events = sse_events(web.chat(PROMPT, model="own", stream=True, sim={"hold": 3}))
+    until(lambda: sim.stats()["held"])
+    worker.process.terminate()
+    until(lambda: cluster.node(worker.name).state == "draining")
+    sim.release()
+    assert (text_of(events), worker.process.wait(60)) == (answer(PROMPT), 0)
+    until(lambda: not (guard.is_running() or engine.is_running()))
