@@ -30,11 +30,17 @@ local function note_progress(job, report)
   correct_prompt(job, report.prompt_tokens)
 end
 
+-- A prefill engine that dies fails every decode leg that waits for its cache, so those count as one.
+local function counted_already(attempt, node)
+  return attempt.prefill and attempt.node == node.id and not attempt.first_token
+    and node.fails and attempt.started < (node.failed or 0)
+end
+
 local function hand_back(job, node, ending)
   local cause = ending.outcome
   if cause == 'busy' then
     node.busy_until, changed_nodes[node.id] = now + ending.pause, true
-  elseif not BLAMELESS[cause] then
+  elseif not BLAMELESS[cause] and (cause == 'stalled' or not counted_already(job.attempt, node)) then
     count_failure(node, cause == 'stalled')
   end
   -- Until a heartbeat says otherwise, so that the job does not come straight back to a dead engine.

@@ -8,7 +8,7 @@ end
 local function count_failure(node, at_once)
   local rules = node.spec.breaker
   if now - (node.fails_since or 0) > rules.window then node.fails, node.fails_since = 0, now end
-  node.fails = node.fails + 1
+  node.fails, node.failed = node.fails + 1, now
   if at_once or node.open_until or node.fails >= rules.failures then
     if now >= (node.open_until or 0) then fleet_event('breaker_opened', node.spec.name, 'its breaker opened') end
     close_breaker(node)
