@@ -29,7 +29,7 @@ _CONVENTIONAL = ("REDIS_URL", "ETCD_URL", "PORT", "WEB_CONCURRENCY", "DYNO")
 # A loaded machine must not pass for a lost worker, so the fixtures' clusters are patient.
 PATIENT = {"node_silence": 60, "claim_timeout": 60}
 # For a worker that a test means to lose.
-FRAIL = {"heartbeat": 0.2, "node_silence": 2}
+FRAIL = {"heartbeat": 0.2, "node_silence": 2, "redis_timeout": 2}
 
 
 def chat_body(text="Hello", **fields):
@@ -185,7 +185,7 @@ class Cluster:
     def scope(self):
         """Ends the processes and jobs that were begun inside it. A killed worker's nodes go too: until they
         had been silent for long enough, they would be given the next test's jobs."""
-        kept, since = len(self.processes), self.store.now()
+        kept, since = len(self.processes), int(self.store.redis.get(self.store.key("seq")) or 0)
         try:
             yield
         finally:
@@ -193,7 +193,7 @@ class Cluster:
             del self.processes[kept:]
             self._end(ended)
             for job in jobs.list_jobs(self.store, None, 1000):
-                if job.created >= since and not job.ended:
+                if job.seq > since and not job.ended:
                     jobs.cancel(self.store, job.id)
             for node in self.nodes():
                 if node.info.pid in {each.process.pid for each in ended}:

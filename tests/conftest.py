@@ -3,6 +3,7 @@ import signal
 from contextlib import nullcontext
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 import app.scaling.etcd  # noqa: F401  (etcd3 must load protobuf before a gRPC test does)
 from tasks.settings import RedisSettings
@@ -16,10 +17,12 @@ def pytest_configure():
     # inherited that would ignore a test's Ctrl-C.
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
+    # Whatever its seed, Hypothesis also draws the constants of whichever modules earlier tests imported.
+    providers._get_local_constants = lambda: providers.Constants()
 
 
 def own_namespace(server):
-    return RedisSettings(redis_url=server.url, namespace=f"t{secrets.token_hex(4)}")
+    return RedisSettings(redis_url=server.url, namespace=f"t{secrets.token_hex(4)}", redis_timeout=30)
 
 
 @pytest.fixture(scope="session")

@@ -31,9 +31,9 @@ def stack(shared_cluster):
         body, headers = chat_body(max_tokens=5), {"traceparent": TRACE}
         assert web.wait().post("/v1/chat/completions", key=key, json=body, headers=headers).ok
     sim.hold(after=1)
-    *_, last = (shared_cluster.job(webs[0].submit()) for _ in range(3))
-    # A job of the millisecond in which a test begins would pass for that test's, and be cancelled with it.
-    until(lambda: sim.stats()["held"] == 2 and shared_cluster.store.now() > last.created)
+    for _ in range(3):
+        webs[0].submit()
+    until(lambda: sim.stats()["held"] == 2)
     return webs, sim
 
 
