@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from tasks.records import FleetEvent, Node, NodeInfo, Readings
+from tasks.records import ROLES, FleetEvent, Node, NodeInfo, Readings
 from tasks.store import Store, script_call
 
 # Nodes are read in pages, so that a large fleet never holds Redis for long.
@@ -46,6 +46,13 @@ def any_ready(store: Store) -> bool:
         if any(node.state == "ready" for node in get_nodes(store, ids)):
             return True
     return False
+
+
+def any_starting(store: Store, model: str) -> bool:
+    """Whether one of the model's newest nodes is still loading it."""
+    pools = store.execute(*(("ZRANGE", store.key("pool", role, model), 0, 7, "REV") for role in ROLES))
+    ids = [each.decode() for pool in pools for each in pool]
+    return any(node.state == "starting" for node in get_nodes(store, ids))
 
 
 def pause_nodes(store: Store, nodes: Sequence[Node], paused: bool) -> None:

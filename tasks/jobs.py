@@ -9,6 +9,7 @@ import msgspec
 from tasks.apikeys import bad_key
 from tasks.errors import Refusal
 from tasks.eventlog import Entry, read_entry
+from tasks.fleet import any_starting
 from tasks.models import get_model, model_names
 from tasks.records import Job, Model, Record, Rules
 from tasks.store import Command, ScriptCall, Store, result_of, script_call
@@ -188,18 +189,17 @@ def waiting_place(store: Store, job: Job) -> dict[str, Any]:
     """A queued job's place among its key's jobs of its class (1 is next), and why it waits."""
     common = job.endpoint.endswith("completions")
     lane = store.key("wait", job.priority, job.owner + ("" if common else job.endpoint), job.model)
-    pools = [store.key("pool", role, job.model) for role in ("mixed", "prefill", "decode")]
-    rank, has_nodes = store.execute(("ZRANK", lane, job.id), ("EXISTS", *pools))
+    (rank,) = store.execute(("ZRANK", lane, job.id))
     model = get_model(store, job.model)
-    reason = _why(job, model, bool(has_nodes)) if model else "no_node"
+    reason = _why(store, job, model) if model else "no_node"
     return {"place": (rank or 0) + 1, "reason": reason, "message": WAIT_REASONS[reason]}
 
 
-def _why(job: Job, model: Model, has_nodes: bool) -> str:
+def _why(store: Store, job: Job, model: Model) -> str:
     if model.missing_role:
         return f"no_{model.missing_role}"
     if not any(model.slots.values()):
-        if has_nodes and not model.endpoints:
+        if any_starting(store, model.id):
             return "loading"
         return "asleep" if model.declared else "no_node"
     return job.why or (model.why if model.why != "batch_share" or job.priority == "batch" else None) or "full"

@@ -65,7 +65,8 @@ def declare_model(
 
 
 def declarations(store: Store) -> dict[str, str]:
-    return {name.decode(): text.decode() for name, text in store.redis.hgetall(store.key("declared")).items()}
+    stored = store.redis.hgetall(store.key("declared"))
+    return {name.decode(): text.decode(errors="replace") for name, text in stored.items()}
 
 
 def remove_model(store: Store, name: str) -> Literal["removed", "unknown", "nodes", "jobs", "alias"]:

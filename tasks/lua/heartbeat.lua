@@ -12,7 +12,8 @@ local spec = node.spec
 if node.lost then
   fleet_event('returned', spec.name, 'it is heard again')
 elseif node.note ~= args.note and (node.note == nil or args.note == nil) then
-  fleet_event(args.note and 'engine_down' or 'engine_up', spec.name, args.note or 'its engine is ready')
+  local trouble = spec.endpoints and 'engine_down' or 'starting'
+  fleet_event(args.note and trouble or 'engine_up', spec.name, args.note or 'its engine is ready')
 end
 if args.draining and not node.draining then fleet_event('draining', spec.name, 'it takes no new jobs') end
 if args.revivals ~= node.revivals then

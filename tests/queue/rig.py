@@ -75,7 +75,7 @@ class Rig:
             while self.store.run("sweep", interval=BEAT):
                 pass
 
-    def node(self, name, slots=1, models=("m",), priority=50, cost=1.0, hint=None, **fields):
+    def node(self, name, slots=1, models=("m",), priority=50, cost=1.0, hint=None, up=True, **fields):
         spec = {
             "name": name,
             "worker": name,
@@ -97,7 +97,7 @@ class Rig:
         self.store.run("register", node=name, spec=NodeSpec(**spec | fields), info="{}", hint=hint)
         if name not in self.nodes:
             self.nodes.append(name)
-        self.beat(name)
+        self.beat(name, up=up or None)
         return name
 
     def beat(self, node, **fields):

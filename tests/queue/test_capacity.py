@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 
-from tasks import jobs, models
+from tasks import fleet, jobs, models
 from tasks.budget import Budget
 from tasks.engine import MESSAGES
 from tasks.errors import Refusal, SetupError
@@ -94,6 +94,17 @@ def test_statistics(rig):
     rig.advance(3.5)
     expected = {"acquires": 3, "releases": 3, "reclaims": 2, "waiters": 4, "most_waiters": 4}
     assert expected.items() <= rig.counts().items()
+
+
+def test_a_model_is_loading_each_time_that_a_node_starts(rig):
+    rig.node("a")
+    rig.store.run("leave", node="a")
+    job = rig.submit()
+    rig.node("b", endpoints=[], up=False, silence=600_000)
+    rig.beat("b", up=None, note="starting")
+    assert (rig.why(job), fleet.fleet_events(rig.store)[0].kind) == ("loading", "starting")
+    rig.store.run("leave", node="b")
+    assert rig.why(job) == "no_node"
 
 
 def test_a_model_that_was_served_or_declared_waits(rig):
