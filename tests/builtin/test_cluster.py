@@ -11,6 +11,7 @@ from tasks import fleet
 from tasks.settings import RedisSettings
 from tests.builtin.support import MODEL, SECRET
 from tests.builtin.tiny import generate, prompt_of, reference
+from tests.cli.running import private_cluster, start_up
 from tests.cluster import Cluster, Process, text_of
 from tests.redis_server import RedisServer
 from tests.support import until
@@ -70,6 +71,17 @@ def test_a_real_model_answers_as_generate_does_whether_mixed_interrupted_or_spli
     assert split.parse().usage.prompt_tokens_details.cached_tokens >= 32
     assert [attempt["prefill"]["protocol"] for attempt in attempts(web, split)] == ["ipc"]
     assert chat.create(**sampled).choices == sampled_when_mixed
+
+
+def test_up_serves_a_split_model(tmp_path, tiny_model, local):
+    asked = {"prompt": "Once upon a time", "max_tokens": 12, "temperature": 0}
+    with private_cluster(tmp_path) as machine:
+        up = start_up(machine, "--prefill", "1", "--decode", "2", model=str(tiny_model), device="cpu")
+        assert sorted(node.spec.role for node in machine.nodes()) == ["decode", "decode", "prefill"]
+        response = up.post("/v1/completions", json=asked | {"model": str(tiny_model)})
+        assert response.json()["choices"][0]["text"] == local.whole(**asked)["choices"][0]["text"]
+        assert [attempt["prefill"]["protocol"] for attempt in attempts(up, response)] == ["ipc"]
+        assert up.stop() == 0
 
 
 @pytest.fixture

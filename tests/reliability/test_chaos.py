@@ -5,6 +5,8 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from bench.chaos.client import Stream
 from bench.chaos.fleet import SETTINGS, Fleet
 from bench.chaos.run import Plan, run
@@ -12,9 +14,11 @@ from tasks import stats
 from tests.cluster import Cluster
 
 
-def test_a_short_chaos_run(tmp_path):
-    outcome = run(Plan(streams=200, clients=32, fault_every=0.3, longest_freeze=1.0, seed=5), tmp_path)
-    assert (outcome.problems, outcome.verdicts) == ([], {"exact": 200})
+@pytest.mark.parametrize(("split", "streams"), [(None, 200), ("vllm", 100)])
+def test_a_short_chaos_run(tmp_path, split, streams):
+    plan = Plan(streams=streams, split=split, clients=32, fault_every=0.3, longest_freeze=1.0, seed=5)
+    outcome = run(plan, tmp_path)
+    assert (outcome.problems, outcome.verdicts) == ([], {"exact": streams})
     assert outcome.faults
 
 
