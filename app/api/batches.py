@@ -5,12 +5,15 @@ from flask import Blueprint, Response, request
 from app.api.access import caller
 from app.api.errors import json_response
 from app.api.gateway import gateway
-from app.api.inputs import idempotency_key, query_int, read_form
+from app.api.inputs import form_int, form_text, idempotency_key, query_int, read_form
 from app.api.webhooks import check_webhook
 from app.batches import book
+from app.batches.imports import batch_from_upload
+from app.batches.readers.recipe import Recipe
 from app.batches.records import Batch
-from app.batches.settings import FileSettings
+from app.batches.settings import MOST_FILE_BYTES, FileSettings
 from app.batches.views import batch_view, list_view
+from app.intake.bodies import invalid
 from app.webhooks.book import webhook_view
 from tasks.errors import Refusal
 from tasks.lease import CLOCK_LEASE, lease_holder
@@ -18,6 +21,7 @@ from tasks.lease import CLOCK_LEASE, lease_holder
 blueprint = Blueprint("batches", __name__, url_prefix="/v1/batches")
 
 NO_CLOCK = "No clock is running, and batches need one: start `inferq clock`."
+_FORM_BYTES = 1 << 20  # all of an upload that is not the file
 
 
 @blueprint.post("")
@@ -26,14 +30,44 @@ def create() -> Response:
     check_webhook(asked.webhook_url)
     once = idempotency_key()
     batch = book.create_batch(state.store, state.settings_of(FileSettings), caller(), asked, once)
+    return _shown(_made_durable(batch, repeatable=bool(once)))
+
+
+@blueprint.post("/import")
+def import_file() -> Response:
+    request.max_content_length = MOST_FILE_BYTES + _FORM_BYTES
+    return _shown(batch_from_form())
+
+
+def batch_from_form() -> Batch:
+    """From the current request's file, of any kind that `inferq batch` reads."""
+    state, file = gateway(), request.files.get("file")
+    if not file or not file.filename:
+        raise invalid("file", "Choose a file first.")
+    recipe = Recipe(
+        model=request.form.get("model") or None,
+        column=request.form.get("column") or None,
+        template=form_text("template") or None,
+        system=form_text("system") or None,
+        max_tokens=form_int("max_tokens", "Most tokens"),
+    )
+    if recipe.max_tokens is not None and recipe.max_tokens < 1:
+        raise invalid("max_tokens", "Most tokens must be at least 1.")
+    settings = state.settings_of(FileSettings)
+    batch = batch_from_upload(state.intake, settings, caller(), file.filename, file.stream, recipe)
+    return _made_durable(batch, repeatable=False)
+
+
+def _made_durable(batch: Batch, *, repeatable: bool) -> Batch:
+    state = gateway()
     try:
         state.intake.durability.wait()
     except Refusal:
         # With an Idempotency-Key, the client's next try takes this batch up.
-        if not once:
+        if not repeatable:
             book.cancel_batch(state.store, caller(), batch.id)
         raise
-    return _shown(batch)
+    return batch
 
 
 @blueprint.get("")

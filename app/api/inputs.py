@@ -65,6 +65,19 @@ def query_int(name: str, default: int, most: int, *, least: int = 0) -> int:
     return int(number(name, request.args.get(name), default, most, least=least))
 
 
+def form_text(name: str) -> str:
+    """Browsers send every line break as CRLF."""
+    return request.form.get(name, "").replace("\r\n", "\n")
+
+
+def form_int(name: str, label: str) -> int | None:
+    text = request.form.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise invalid(name, f"{label} must be a whole number.") from None
+
+
 def engine_headers() -> dict[str, str]:
     environ = request.environ
     return {

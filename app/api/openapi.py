@@ -20,15 +20,6 @@ blueprint = Blueprint("openapi", __name__)
 
 _REFERENCE = "#/components/schemas/{name}"
 _TEXT = {"type": "string"}
-_UPLOAD = {
-    "type": "object",
-    "required": ["file", "purpose"],
-    "properties": {
-        "file": {"type": "string", "format": "binary"},
-        "purpose": {"enum": ["batch"]},
-        "expires_after[seconds]": {"type": "integer", "minimum": 1},
-    },
-}
 _KEYS = {
     "bearer": {"type": "http", "scheme": "bearer"},
     "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -100,7 +91,8 @@ def _describe(route: str, operation: Operation, view: Callable[..., Any], schema
     if level == "admin":
         described["description"] = "Needs the admin key."
     if operation.upload:
-        described["requestBody"] = {"required": True, "content": {"multipart/form-data": {"schema": _UPLOAD}}}
+        form = {"multipart/form-data": {"schema": operation.upload}}
+        described["requestBody"] = {"required": True, "content": form}
     elif operation.body:
         body = {"application/json": {"schema": schema(operation.body)}}
         described["requestBody"] = {"required": True, "content": body}

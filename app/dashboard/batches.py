@@ -3,14 +3,12 @@
 from flask import Blueprint, Response, request
 
 from app.api.access import access, caller
+from app.api.batches import batch_from_form
 from app.api.gateway import gateway
 from app.batches import book
-from app.batches.imports import batch_from_upload
-from app.batches.readers.recipe import Recipe
-from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS, FileSettings
+from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
 from app.batches.views import batch_view
-from app.dashboard.page import action, form_int, form_text, render, render_admin, see
-from app.intake.bodies import invalid
+from app.dashboard.page import action, render, render_admin, see
 from app.intake.callers import ADMIN
 from tasks.errors import Refusal
 from tasks.lease import CLOCK_LEASE, lease_holder
@@ -31,19 +29,8 @@ def index() -> Response:
 @blueprint.post("/batches")
 @access("key")
 def upload() -> Response:
-    state, file = gateway(), request.files.get("file")
     try:
-        if not file or not file.filename:
-            raise invalid("file", "Choose a file first.")
-        recipe = Recipe(
-            model=request.form.get("model") or None,
-            column=request.form.get("column") or None,
-            template=form_text("template") or None,
-            system=form_text("system") or None,
-            max_tokens=form_int("max_tokens", "Most tokens"),
-        )
-        settings = state.settings_of(FileSettings)
-        batch = batch_from_upload(state.intake, settings, caller(), file.filename, file.stream, recipe)
+        batch = batch_from_form()
     except Refusal as error:
         return _page(error.status, error.message)
     return see(f"/batches/{batch.id}")

@@ -11,10 +11,10 @@ from flask import Blueprint, Response, request
 from app.api.access import access, caller
 from app.api.gateway import gateway
 from app.api.inference import accept
-from app.api.inputs import engine_headers
+from app.api.inputs import engine_headers, form_text
 from app.api.jobs import visible_job
 from app.dashboard.conversation import Answer, as_curl, read_answer, read_conversation, streams_text
-from app.dashboard.page import form_text, render, see
+from app.dashboard.page import render, see
 from app.insight.timing import timing
 from app.intake.bodies import invalid
 from app.intake.intake import Order

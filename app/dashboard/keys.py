@@ -5,8 +5,8 @@ from collections import Counter, defaultdict
 from flask import Blueprint, Response, request
 
 from app.api.gateway import gateway
-from app.api.inputs import query_int
-from app.dashboard.page import action, form_int, form_struct, render_admin
+from app.api.inputs import form_int, query_int
+from app.dashboard.page import action, form_struct, render_admin
 from app.keys import book
 from app.keys.usage import USUAL_DAYS, usage_rows
 from tasks.errors import Refusal

@@ -5,8 +5,8 @@ from collections import Counter
 from flask import Blueprint, Response, request
 
 from app.api.gateway import gateway
-from app.api.inputs import query_int
-from app.dashboard.page import action, form_int, form_struct, render_admin
+from app.api.inputs import form_int, query_int
+from app.dashboard.page import action, form_struct, render_admin
 from app.fleet import changes, members, questions
 from app.insight.formats import plural
 from app.insight.search import Query, find_jobs

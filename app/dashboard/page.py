@@ -15,7 +15,6 @@ from app.api.errors import as_refusal
 from app.api.gateway import gateway
 from app.api.inputs import read_form
 from app.insight.status import Status, read_status
-from app.intake.bodies import invalid
 from tasks.errors import Refusal
 
 T = TypeVar("T")
@@ -90,19 +89,6 @@ def here(**changes: object) -> str:
     return quote(request.path) + (f"?{urlencode(query)}" if query else "")
 
 
-def form_text(name: str) -> str:
-    """Browsers send every line break as CRLF."""
-    return request.form.get(name, "").replace("\r\n", "\n")
-
-
 def form_struct(kind: type[T], fields: Mapping[str, object]) -> T:
     """Checked just as the JSON route's body is."""
     return read_form(kind, msgspec.json.encode(fields))
-
-
-def form_int(name: str, label: str) -> int | None:
-    text = request.form.get(name, "").strip()
-    try:
-        return int(text) if text else None
-    except ValueError:
-        raise invalid(name, f"{label} must be a whole number.") from None

@@ -5,8 +5,9 @@ from typing import get_args
 from flask import Blueprint, Response, request
 
 from app.api.gateway import gateway
+from app.api.inputs import form_int
 from app.api.scaling import PolicyRequest
-from app.dashboard.page import action, form_int, form_struct, render_admin
+from app.dashboard.page import action, form_struct, render_admin
 from app.scaling import book, models
 from app.scaling.status import overview
 from tasks.models import list_aliases

@@ -18,6 +18,19 @@ from tests.sim import answer, embedding
 from tests.support import until
 
 
+def test_a_table_is_imported_in_one_step(web):
+    def send(data, **fields):
+        return web.post("/v1/batches/import", files={"file": ("in.csv", data)}, data=fields)
+
+    made = send("Id;Text\r\n1;one\r\n2;two", model="sim", template="Say {text}", max_tokens=2)
+    good, bad = results(web, ended(web, made.json()["id"]))
+    answers = {each["custom_id"]: content(each) for each in good}
+    assert (answers, bad) == ({"row-1": answer("Say one", 2), "row-2": answer("Say two", 2)}, [])
+    for refused in (send("a,b\n1,2"), send("prompt\nHi", max_tokens="x"), send("prompt\nHi", max_tokens=-1)):
+        assert refused.status_code == 400, refused.text
+    assert web.post("/v1/batches/import", json={}).json()["error"]["param"] == "file"
+
+
 def test_the_sdk_uploads_creates_polls_lists_and_downloads(web, sim):
     client, data = web.openai(), jsonl(line(i) for i in range(40))
     file = client.files.create(file=("né.jsonl", data), purpose="batch")

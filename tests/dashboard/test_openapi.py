@@ -8,7 +8,6 @@ import sys
 import pytest
 import schemathesis
 from hypothesis import HealthCheck, Phase, given, settings
-from hypothesis.internal.conjecture import providers
 from schemathesis.checks import not_a_server_error
 from schemathesis.specs.openapi import checks
 
@@ -107,7 +106,10 @@ def test_real_answers_have_the_shapes_described(schema, web, sim):
         "POST /v1/messages": chat_body(max_tokens=2),
         "POST /v1/messages/count_tokens": chat_body(),
     }
-    done.add("POST /v1/files")
+    imported = web.post("/v1/batches/import", data={"model": "sim"}, files={"file": ("in.txt", "Hello")})
+    schema["/v1/batches/import"]["POST"].validate_response(imported)
+    assert imported.ok
+    done |= {"POST /v1/files", "POST /v1/batches/import"}
     order, last = ("put", "patch", "post", "get", "delete"), "DELETE /admin/api/models/{model}"
     for each in sorted(operations(schema), key=lambda each: (order.index(each.method), each.label == last)):
         if each.label not in done:
@@ -118,10 +120,7 @@ def test_real_answers_have_the_shapes_described(schema, web, sim):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("mode", list(schemathesis.GenerationMode))
-def test_made_up_requests_get_the_answers_described(schema, web, mode, monkeypatch):
-    # Hypothesis also draws the constants of whichever modules earlier tests imported, whatever its seed.
-    monkeypatch.setattr(providers, "_get_local_constants", lambda: providers.Constants(), raising=False)
-    monkeypatch.setattr(providers, "CONSTANTS_CACHE", {}, raising=False)
+def test_made_up_requests_get_the_answers_described(schema, web, mode):
     for operation in operations(schema):
         if mode.is_negative and not (operation.body or operation.query):
             continue

@@ -37,7 +37,7 @@ class Operation:
     required: tuple[str, ...] = ()  # of the query
     statuses: tuple[int, ...] = (200,)
     media: str | None = None  # what it answers with, if not always JSON
-    upload: bool = False
+    upload: Json | None = None  # the schema of its multipart form
     idempotent: bool = False  # it takes an Idempotency-Key
 
 
@@ -49,6 +49,16 @@ def _inference(summary: str, body: type, *, streams: bool = True) -> Operation:
     return Operation(Json, summary, body, media=EVENTS if streams else None, idempotent=True)
 
 
+def _form(*required: str, **fields: Json) -> Json:
+    file = {"type": "string", "format": "binary"}
+    return {"type": "object", "required": ["file", *required], "properties": {"file": file, **fields}}
+
+
+_POSITIVE = {"type": "integer", "minimum": 1}
+_FILE = _form("purpose", purpose={"enum": ["batch"]}, **{"expires_after[seconds]": _POSITIVE})
+_IMPORT = _form(
+    max_tokens=_POSITIVE, **{name: {"type": "string"} for name in ("model", "column", "template", "system")}
+)
 _LITERAL: Any = Literal
 _PAGING = {"limit": _whole(1, 100), "after": str}
 _SCOPE = {"span": _LITERAL[tuple(SPANS)], "model": str}
@@ -96,7 +106,7 @@ GROUPS: dict[str, dict[str, Operation]] = {
         "POST /v1/webhooks/secret": Operation(s.WebhookSecret, "Replace that secret."),
     },
     "Batches": {
-        "POST /v1/files": Operation(s.File, "Upload a batch's input.", upload=True),
+        "POST /v1/files": Operation(s.File, "Upload a batch's input.", upload=_FILE),
         "GET /v1/files": Operation(
             s.Page[s.File],
             "List files.",
@@ -114,6 +124,9 @@ GROUPS: dict[str, dict[str, Operation]] = {
         ),
         "DELETE /v1/files/{file_id}": Operation(s.Deleted, "Delete a file."),
         "POST /v1/batches": Operation(s.Batch, "Start a batch.", BatchRequest, idempotent=True),
+        "POST /v1/batches/import": Operation(
+            s.Batch, "Start a batch from a CSV, TSV, text or JSONL file.", upload=_IMPORT
+        ),
         "GET /v1/batches": Operation(s.Page[s.Batch], "List batches, newest first.", query=_PAGING),
         "GET /v1/batches/{batch_id}": Operation(s.Batch, "Show a batch."),
         "POST /v1/batches/{batch_id}/cancel": Operation(
