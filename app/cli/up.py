@@ -19,11 +19,14 @@ from app.cli.options import with_settings
 from app.cli.web import WEB_SETTINGS
 from app.scaling.models import declare_local, forget_local
 from app.scaling.providers.local import machine_gpus
+from app.scaling.scaler import SCALER_LEASE
 from app.scaling.settings import EtcdSettings, ScalerSettings
 from app.scaling.status import overview
 from tasks.datadir import data_dir
 from tasks.errors import SetupError
+from tasks.lease import lease_holder
 from tasks.store import Store, open_store
+from workers.builtin.lookup import check_model
 from workers.builtin.settings import BuiltinSettings
 from workers.settings import WorkerSettings
 
@@ -67,6 +70,8 @@ def command(**settings: Any) -> None:
     with claim(folder, url) as lock:
         # Before a model is loaded for nothing, or another program's /health is taken for the gateway's.
         gateway.check_address()
+        if model := plan.sleeping_model:
+            check_model(model, plan.builtin.revision)
         program = None if redis.redis_url else redis_program(folder, plan.up.yes)
         with Supervisor(console, lock) as supervisor:
             if program:
@@ -109,6 +114,12 @@ def _settle(settings: dict[str, Any]) -> None:
 
 def _declare(store: Store, plan: WorkerPlan, etcd: EtcdSettings) -> None:
     if most := plan.up.max_workers:
+        # Ours would only stand by, after it had replaced the other's model and counts.
+        if store.settings.redis_url and (holder := lease_holder(store, SCALER_LEASE)):
+            raise SetupError(
+                f"A scaler on {holder.rpartition('#')[0]} already scales this namespace: stop it,"
+                " give --workers instead of --max-workers, or choose another --namespace."
+            )
         limits = {plan.worker.role: (plan.up.fewest, most)}
         declare_local(store, etcd, plan.worker.model, limits, gpus=int(plan.needs_gpu))
     elif not store.settings.redis_url or overview(store).provider is None:

@@ -22,6 +22,8 @@ from tasks.logs import get_logger
 from tasks.records import Node
 from tasks.store import Store
 
+SCALER_LEASE = "scaler"
+
 log = get_logger(__name__)
 
 
@@ -31,7 +33,7 @@ class Scaler:
         self._provider = provider
         self._interval = settings.scaler_interval or getattr(provider, "interval", 2.0)
         self._term = 2 * self._interval + 8
-        self._lease = Lease(store, "scaler", self._term, socket.gethostname())
+        self._lease = Lease(store, SCALER_LEASE, self._term, socket.gethostname())
         self._board = book.open_board(store, settings)
         self._reconciler = Reconciler(provider, self._drain, settings)
         self._clients: dict[str, Client] = {}

@@ -8,6 +8,8 @@ from contextlib import suppress
 import pytest
 import requests
 
+from app.scaling.models import local_model
+from app.scaling.status import overview
 from tasks.bridged import BridgedEngine, add_engine
 from tasks.datadir import redis_socket
 from tasks.errors import EXIT_SETUP
@@ -46,9 +48,9 @@ def test_an_unreachable_redis(machine):
     assert line.startswith("inferq: Redis at 127.0.0.1:") and "hunter2" not in line
 
 
-@pytest.mark.parametrize("workers", ["--workers=1", "--max-workers=2"])
+@pytest.mark.parametrize("workers", ["--workers=1", "--max-workers=2", "--min-workers=0 --max-workers=2"])
 def test_an_unknown_model_stops_everything(machine, workers):
-    assert "There is no model folder ./missing" in sentence(machine, workers, "--model", "./missing")
+    assert "There is no model folder ./missing" in sentence(machine, *workers.split(), "--model", "./missing")
     assert "cannot be used" in machine.run("doctor").stdout
 
 
@@ -170,3 +172,21 @@ def test_with_no_minimum_it_sleeps_and_wakes_for_a_request(machine):
     family = up.family()
     up.kill()
     until(lambda: not alive(family))
+
+
+def test_a_sleeping_model_is_looked_up_but_not_loaded(machine):
+    (machine.folder / "model").mkdir()
+    (machine.folder / "model/config.json").write_text("{}")
+    up = start_up(machine, "--min-workers=0", "--max-workers=1", "--model=./model")
+    assert "./model sleeps until its first request" in up.log
+
+
+def test_a_second_up_does_not_take_over_the_scaling(cluster):
+    scaling = ("--min-workers", "0", "--engine-cmd", engine_cmd(), "--max-workers", "1")
+    first = start_up(cluster, *scaling, "--model", "sim", data_dir="first")
+    until(lambda: overview(cluster.store).provider)
+    assert "already scales this namespace" in sentence(cluster, *scaling, "--model=other", data_dir="second")
+    assert local_model(cluster.store) == "sim"
+    assert first.stop() == 0
+    start_up(cluster, *scaling, "--model=other", data_dir="second")
+    assert local_model(cluster.store) == "other"

@@ -23,16 +23,20 @@ _LOCAL_EXTRA = ("torch", "transformers", "safetensors", "llguidance")
 log = get_logger(__name__)
 
 
+def require_local_extra() -> None:
+    for package in _LOCAL_EXTRA:
+        if importlib.util.find_spec(package) is None:
+            raise SetupError(
+                f"--model needs {package}: install inferq with its `local` extra,"
+                ' as `pip install ".[local]"` in its folder does, or use --engine.'
+            )
+
+
 class Child:
     """Starts the process, follows its reports (see __main__.py), and starts it again when it dies."""
 
     def __init__(self, model: str, settings: BuiltinSettings, role: Role, slots: int | None) -> None:
-        for package in _LOCAL_EXTRA:
-            if importlib.util.find_spec(package) is None:
-                raise SetupError(
-                    f"--model needs {package}: install inferq with its `local` extra,"
-                    ' as `pip install ".[local]"` in its folder does, or use --engine.'
-                )
+        require_local_extra()
         self._settings = settings
         self._orders = {"model": model, "role": role, "slots": slots}
         self._serving: tuple[OpenAIEngine, Json] | None = None
