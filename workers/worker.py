@@ -39,7 +39,7 @@ class Worker:
     def run(self) -> None:
         host = self._host
         for number in (signal.SIGTERM, signal.SIGINT):
-            gevent.signal_handler(number, self._stop.set)
+            signal.signal(number, self._signalled)
         for engine, placement in configured_engines(self._settings, self._builtin, host.name):
             host.add(engine, placement)
         loops = host.start()
@@ -78,6 +78,14 @@ class Worker:
             ]
             if late and give_up_at and time.monotonic() > give_up_at:
                 raise SetupError(f"Not healthy after {wait:g} s: {'; '.join(late)}.")
+
+    def _signalled(self, *_: object) -> None:
+        # At once, not on the loop's next turn: an engine that got the same signal may be gone by then,
+        # and its jobs would be blamed.
+        for hosted in self._host.engines:
+            for node in hosted.nodes:
+                node.draining = True
+        gevent.get_hub().loop.run_callback_threadsafe(self._stop.set)
 
     def _drain_asked(self, hosted: HostedEngine) -> None:
         # An adopted engine is removed by way of its entry. Draining one of its nodes means the bridge.

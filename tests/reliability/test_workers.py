@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from tasks.store import Store
+from tests.cli.running import alive
 from tests.cluster import FRAIL, chat_body
 from tests.reliability.proxy import Proxy
 from tests.reliability.support import (
@@ -176,9 +177,13 @@ def test_a_signal_to_every_process_at_once_fails_no_job(cluster, web):
         reading = Reading(web, {"hold": 4}).read(4)
     parent = psutil.Process(worker.process.pid)
     family = [parent, *parent.children(recursive=True)]
+    # At worst, the worker learns of the signal and of its engine's end in the same instant.
+    parent.suspend()
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.terminate()
+    until(lambda: not alive(family[1:]))
+    parent.resume()
     reading.assert_ordinary()
     assert content(web.result(unstarted)) == answer("Hello")
     assert worker.process.wait(60) == 0
