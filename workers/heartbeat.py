@@ -68,6 +68,11 @@ class Heartbeat:
                 if not self._failing:
                     log.warning("redis.away", error=str(error))
                 self._failing = True
+            except Exception:
+                # The worker now drains, and must not wait for beats that will never come.
+                beaten.set()
+                self._beaten.set()
+                raise
             else:
                 if self._failing:
                     log.info("redis.back")

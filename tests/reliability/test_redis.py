@@ -149,7 +149,8 @@ def test_an_emptied_redis_ends_open_requests_and_nodes_register_again(stack):
 
 def test_a_newer_layout_is_refused_and_left_alone(cluster):
     web, sim = cluster.web(wait=False), cluster.sim()
-    clock, worker = cluster.clock(), cluster.worker(sim, drain_timeout=0)
+    # The worker must leave without sitting out that timeout.
+    clock, worker = cluster.clock(), cluster.worker(sim, drain_timeout=0, redis_timeout=600)
     web.wait()
     until(lambda: "clock.started" in clock.log)
     cluster.store.redis.set(cluster.store.key("layout"), 2)
