@@ -18,6 +18,11 @@ def lease_holder(store: Store, name: str) -> str | None:
     return holder.decode() if holder else None
 
 
+def lease_label(store: Store, name: str) -> str | None:
+    """What the holder calls itself, to show to people."""
+    return (lease_holder(store, name) or "").rpartition("#")[0] or None
+
+
 class Lease:
     def __init__(self, store: Store, name: str, seconds: float, label: str = "") -> None:
         self._store, self._name, self._seconds = store, name, seconds

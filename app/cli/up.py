@@ -24,7 +24,7 @@ from app.scaling.settings import EtcdSettings, ScalerSettings
 from app.scaling.status import overview
 from tasks.datadir import data_dir
 from tasks.errors import SetupError
-from tasks.lease import lease_holder
+from tasks.lease import lease_label
 from tasks.store import Store, open_store
 from workers.builtin.lookup import check_model
 from workers.builtin.settings import BuiltinSettings
@@ -115,9 +115,9 @@ def _settle(settings: dict[str, Any]) -> None:
 def _declare(store: Store, plan: WorkerPlan, etcd: EtcdSettings) -> None:
     if most := plan.up.max_workers:
         # Ours would only stand by, after it had replaced the other's model and counts.
-        if store.settings.redis_url and (holder := lease_holder(store, SCALER_LEASE)):
+        if store.settings.redis_url and (host := lease_label(store, SCALER_LEASE)):
             raise SetupError(
-                f"A scaler on {holder.rpartition('#')[0]} already scales this namespace: stop it,"
+                f"A scaler on {host} already scales this namespace: stop it,"
                 " give --workers instead of --max-workers, or choose another --namespace."
             )
         limits = {plan.worker.role: (plan.up.fewest, most)}

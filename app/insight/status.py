@@ -9,7 +9,7 @@ from msgspec import Struct
 from app.insight.alarms import Alarm, find_alarms
 from tasks.engine import Role
 from tasks.fleet import list_nodes
-from tasks.lease import CLOCK_LEASE, lease_holder
+from tasks.lease import CLOCK_LEASE, lease_label
 from tasks.records import Node
 from tasks.stats import ModelStats, Slots, count_slots, model_stats, queue_counts
 from tasks.store import Store
@@ -99,7 +99,7 @@ class Status:
 
 def read_status(store: Store) -> Status:
     models, nodes, memory = model_stats(store), list_nodes(store), store.redis.info("memory")
-    clock = (lease_holder(store, CLOCK_LEASE) or "").rpartition("#")[0] or None
+    clock = lease_label(store, CLOCK_LEASE)
     alarms = list(find_alarms(store, models, nodes, clock, memory))
     return Status(store.now() / 1000, queue_counts(store), models, nodes, clock, memory, alarms)
 
