@@ -4,6 +4,7 @@ from flask import Blueprint, Response, request
 
 from app.api.access import caller
 from app.api.errors import json_response
+from app.api.files import MOST_UPLOAD_BYTES
 from app.api.gateway import gateway
 from app.api.inputs import form_int, form_text, idempotency_key, query_int, read_form
 from app.api.webhooks import check_webhook
@@ -11,7 +12,7 @@ from app.batches import book
 from app.batches.imports import batch_from_upload
 from app.batches.readers.recipe import Recipe
 from app.batches.records import Batch
-from app.batches.settings import MOST_FILE_BYTES, FileSettings
+from app.batches.settings import FileSettings
 from app.batches.views import batch_view, list_view
 from app.intake.bodies import invalid
 from app.webhooks.book import webhook_view
@@ -21,7 +22,6 @@ from tasks.lease import CLOCK_LEASE, lease_holder
 blueprint = Blueprint("batches", __name__, url_prefix="/v1/batches")
 
 NO_CLOCK = "No clock is running, and batches need one: start `inferq clock`."
-_FORM_BYTES = 1 << 20  # all of an upload that is not the file
 
 
 @blueprint.post("")
@@ -35,7 +35,7 @@ def create() -> Response:
 
 @blueprint.post("/import")
 def import_file() -> Response:
-    request.max_content_length = MOST_FILE_BYTES + _FORM_BYTES
+    request.max_content_length = MOST_UPLOAD_BYTES
     return _shown(batch_from_form())
 
 

@@ -24,6 +24,7 @@ blueprint = Blueprint("files", __name__, url_prefix="/v1/files")
 
 _READ_BYTES = 64 << 10
 _FORM_BYTES = 1 << 20  # all of an upload that is not the file
+MOST_UPLOAD_BYTES = MOST_FILE_BYTES + _FORM_BYTES
 _MOST_PARTS, _LONGEST_FIELD = 16, 1024
 _EXPIRY = "expires_after[seconds]"
 
@@ -67,7 +68,7 @@ def _events() -> Iterator[multipart.Event]:
     boundary = request.mimetype_params.get("boundary")
     if request.mimetype != "multipart/form-data" or not boundary:
         raise invalid("file", "Send multipart/form-data with the fields `file` and `purpose`.")
-    request.max_content_length = MOST_FILE_BYTES + _FORM_BYTES
+    request.max_content_length = MOST_UPLOAD_BYTES
     decoder = multipart.MultipartDecoder(boundary.encode(), _FORM_BYTES, max_parts=_MOST_PARTS)
     try:
         stream = request.stream
