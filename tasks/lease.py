@@ -19,8 +19,9 @@ def lease_holder(store: Store, name: str) -> str | None:
 
 
 def lease_label(store: Store, name: str) -> str | None:
-    """What the holder calls itself, to show to people."""
-    return (lease_holder(store, name) or "").rpartition("#")[0] or None
+    """What the holder calls itself, which may be empty; None if nobody holds the lease."""
+    holder = lease_holder(store, name)
+    return holder.rpartition("#")[0] if holder else None
 
 
 class Lease:

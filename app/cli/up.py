@@ -115,7 +115,7 @@ def _settle(settings: dict[str, Any]) -> None:
 def _declare(store: Store, plan: WorkerPlan, etcd: EtcdSettings) -> None:
     if most := plan.up.max_workers:
         # Ours would only stand by, after it had replaced the other's model and counts.
-        if store.settings.redis_url and (host := lease_label(store, SCALER_LEASE)):
+        if store.settings.redis_url and (host := lease_label(store, SCALER_LEASE)) is not None:
             raise SetupError(
                 f"A scaler on {host} already scales this namespace: stop it,"
                 " give --workers instead of --max-workers, or choose another --namespace."

@@ -99,7 +99,7 @@ class Status:
 
 def read_status(store: Store) -> Status:
     models, nodes, memory = model_stats(store), list_nodes(store), store.redis.info("memory")
-    clock = lease_label(store, CLOCK_LEASE)
+    clock = lease_label(store, CLOCK_LEASE) or None
     alarms = list(find_alarms(store, models, nodes, clock, memory))
     return Status(store.now() / 1000, queue_counts(store), models, nodes, clock, memory, alarms)
 
