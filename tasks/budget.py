@@ -1,8 +1,10 @@
 """Admits new work only while Redis has room left for the work that it has already taken."""
 
 import time
+from collections.abc import Sequence
 
 from tasks.errors import Refusal
+from tasks.jobs import Submission
 from tasks.store import Store
 
 _FRESH_FOR = 0.5
@@ -32,6 +34,9 @@ class Budget:
         self._room = min(limit, most or limit) - used
         self._admitted, self._read_at = 0, time.monotonic()
         return self._room
+
+    def admit_jobs(self, submissions: Sequence[Submission]) -> None:
+        self.admit(sum(len(each.body) + JOB_OVERHEAD for each in submissions))
 
     def admit(self, size: int) -> None:
         # What was admitted is an estimate, and may have left again, so it is no ground for a refusal.

@@ -134,6 +134,7 @@ class Call:
     rank: int | None = None
     resume: Resume | None = None
     leg: Leg | None = None
+    salt: str | None = None  # calls may share the engine's prefix cache only if they have the same
 
 
 @dataclass(slots=True)

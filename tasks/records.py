@@ -86,6 +86,7 @@ class Job(Record, kw_only=True):
     exact_tokens: bool = False  # the prompt came as token ids
     max_tokens: int | None = None
     prefix: str | None = None
+    salt: str | None = None  # jobs share a prefix cache only if they have the same
     headers: dict[str, str] | None = None
     limits: Limits | None = None
     idempotency: str | None = None

@@ -107,7 +107,9 @@ class Attempt:
             return failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
         body = msgspec.json.decode(claim.body, type=Json)
         sent = engine_body(job, body, node.engine_model(job.model))
-        call = Call(self.token, job.endpoint, sent, job.headers or {}, node.rank, leg=self._leg(job))
+        call = Call(
+            self.token, job.endpoint, sent, job.headers or {}, node.rank, leg=self._leg(job), salt=job.salt
+        )
         chosen = plan(node.engine, node.spec.weights_of(job.model), job, call, lines)
         if node.spec.role == "prefill":
             self._prefill(chosen.call)

@@ -20,7 +20,7 @@ from app.api.inputs import (
     read_body,
     read_form,
 )
-from app.api.jobview import job_summary, job_view
+from app.api.jobview import job_response, job_summary
 from app.api.replies import event_stream
 from app.api.webhooks import check_webhook
 from app.intake.bodies import invalid
@@ -105,7 +105,7 @@ def show(job_id: str) -> Response:
     if wait and not job.ended:
         wait_for_end(job, min(wait, gateway().settings.padding() or wait))
         job = visible_job(job_id)
-    return json_response(job_view(gateway().store, job))
+    return job_response(gateway().store, job)
 
 
 @blueprint.get("/<job_id>/events")
@@ -128,7 +128,7 @@ def events(job_id: str) -> Response:
 @blueprint.post("/<job_id>/cancel")
 def cancel(job_id: str) -> Response:
     job, store = visible_job(job_id), gateway().store
-    return json_response(job_view(store, jobs.cancel(store, job.id) or job))
+    return job_response(store, jobs.cancel(store, job.id) or job)
 
 
 @blueprint.post("/<job_id>/retry")
@@ -157,6 +157,6 @@ def wait_for_end(job: Job, seconds: float) -> None:
 
 
 def _accepted(job: Job) -> Response:
-    response = json_response(job_view(gateway().store, job), 202)
+    response = job_response(gateway().store, job, 202)
     response.headers.update({"x-request-id": job.id, "Location": f"/v1/jobs/{job.id}"})
     return response

@@ -1,8 +1,9 @@
 """A job as clients see it. Times are Unix seconds."""
 
 import msgspec
+from flask import Response
 
-from app.api.errors import JobFailed, openai_error
+from app.api.errors import JobFailed, json_response, openai_error
 from app.webhooks.book import webhook_view
 from tasks.answers import result_json
 from tasks.engine import Json
@@ -38,14 +39,14 @@ def job_summary(job: Job) -> Json:
     }
 
 
-def job_view(store: Store, job: Job) -> Json:
-    """The summary with the result, the deliveries, and a queued job's place. Encode it with msgspec."""
+def job_response(store: Store, job: Job, status: int = 200) -> Response:
+    """The summary with the result, the deliveries, and a queued job's place."""
     view = job_summary(job)
     view["waiting"] = waiting_place(store, job) if job.status == "queued" else None
     view["webhook"] = webhook_view(store, job.id) if job.webhook_url else None
     if job.status == "completed" and (entries := get_log(store, job)):
         view["result"] = msgspec.Raw(result_json(job, entries))
-    return view
+    return json_response(view, status)
 
 
 def _attempt(attempt: Attempt) -> Json:

@@ -12,7 +12,7 @@ from app.intake.bodies import check_body, output_limit
 from app.intake.callers import Caller
 from app.intake.settings import QueueSettings
 from tasks import jobs
-from tasks.budget import JOB_OVERHEAD, Budget, redis_full
+from tasks.budget import Budget, redis_full
 from tasks.durability import Durability
 from tasks.engine import Json
 from tasks.errors import Refusal
@@ -68,7 +68,7 @@ class Intake:
         self, submissions: Sequence[Submission], gateway: str | None = None
     ) -> list[Accepted | Refusal]:
         """One round trip. Raises a Refusal if Redis has no room for them; sending them again is harmless."""
-        self.budget.admit(sum(len(each.body) + JOB_OVERHEAD for each in submissions))
+        self.budget.admit_jobs(submissions)
         try:
             return jobs.submit(self.store, submissions, self._rules, self.settings.max_waiting, gateway)
         except redis.OutOfMemoryError:
