@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager, suppress
 import psutil
 import requests
 
+from app.keys.local_admin import read_local_key
 from tasks import fleet, jobs, stats
 from tasks.children import inferq_command
 from tasks.settings import env_name, to_env
@@ -106,7 +107,13 @@ class Process:
 class Web(Process):
     def __init__(self, args, env, folder, name):
         self.url, self.key = f"http://127.0.0.1:{env['INFERQ_PORT']}", env.get("INFERQ_ADMIN_KEY")
+        self.data = folder / env.get("INFERQ_DATA_DIR", env["XDG_DATA_HOME"] + "/inferq")
         super().__init__(args, env, folder, name)
+
+    @property
+    def local_key(self):
+        """The admin key that a gateway makes when it is given none."""
+        return read_local_key(self.data)
 
     def wait(self):
         def answers():
@@ -118,8 +125,9 @@ class Web(Process):
         return self
 
     def request(self, method, path, key=..., headers=None, timeout=60, **options):
-        """With the admin key, if the gateway has one, unless `key` is another or None."""
-        key = self.key if key is ... else key
+        """With the admin key, unless `key` is another or None. The local one goes only outside /v1."""
+        if key is ...:
+            key = self.key or (None if path.startswith("/v1/") else self.local_key)
         headers = ({"Authorization": f"Bearer {key}"} if key else {}) | (headers or {})
         return requests.request(method, self.url + path, headers=headers, timeout=timeout, **options)
 
@@ -168,6 +176,7 @@ class Cluster:
         inherited = {
             k: v for k, v in os.environ.items() if not k.startswith("INFERQ_") and k not in _CONVENTIONAL
         }
+        inherited["XDG_DATA_HOME"] = str(folder / "share")
         self.env = inherited | to_env(redis_settings) | _as_env(settings)
         self.processes = []
         self._numbers = itertools.count(1)

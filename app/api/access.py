@@ -2,6 +2,7 @@
 
 import hmac
 from collections.abc import Callable
+from dataclasses import replace
 from functools import wraps
 from typing import Any, Literal, TypeVar
 
@@ -21,6 +22,14 @@ View = TypeVar("View", bound=Callable[..., Any])
 # The blueprint that holds every page.
 PAGES = "pages"
 
+_PROXY_HEADERS = frozenset(
+    "HTTP_" + name
+    for name in (
+        *("FORWARDED", "VIA", "X_REAL_IP", "X_CLIENT_IP", "TRUE_CLIENT_IP", "CF_CONNECTING_IP"),
+        *("X_FORWARDED_FOR", "X_FORWARDED_HOST", "X_FORWARDED_PROTO", "X_FORWARDED_PORT"),
+    )
+)
+
 
 def access(level: Level) -> Callable[[View], View]:
     def mark(view: View) -> View:
@@ -39,7 +48,7 @@ def only_submits(view: Callable[[], Response]) -> Callable[[], Response]:
             return view()
         except Refusal:
             # A key that is no longer good must learn nothing else.
-            if caller().unconfirmed:
+            if "recalled" in g:
                 identify(_presented_key())
             raise
 
@@ -58,39 +67,44 @@ def caller() -> Caller:
 
 
 def guard() -> None:
-    admin_key = gateway().settings.admin_key
-    if not admin_key:
+    if not gateway().settings.admin_key:
         _refuse_foreign_names()
     view = current_app.view_functions.get(request.endpoint or "")
     level = level_of(view, request.path)
     if level == "public":
         return
-    if level == "admin" and not admin_key:
-        g.caller = ADMIN
-        return
     secret = _presented_key()
     who = (None if secret else _browser()) or identify(secret, recall=hasattr(view, "only_submits"))
     g.caller = who
+    if level == "admin" and who.guest:
+        raise Refusal(401, "admin_key_required", "Through a proxy, this route needs the admin key.")
     if level == "admin" and not who.admin:
         raise Refusal(403, "admin_key_required", "This route needs the admin key.")
 
 
+def is_admin_key(secret: str) -> bool:
+    admin_key = gateway().admin_key
+    return bool(admin_key) and hmac.compare_digest(key_digest(secret), key_digest(admin_key or ""))
+
+
 def identify(secret: str, *, recall: bool = False) -> Caller:
-    """Raises a 401 unless the key is good, or the gateway has no keys at all."""
-    state, digest = gateway(), key_digest(secret)
-    admin_key = state.settings.admin_key
-    if admin_key and hmac.compare_digest(digest, key_digest(admin_key)):
+    """Raises a 401 unless the key is good, or the gateway was given no admin key and no key exists."""
+    if is_admin_key(secret):
         return ADMIN
-    if secret or not admin_key:
-        if state.hub.redis_away:
-            raise redis_unavailable()
-        if recall and (known := state.known_keys.get(digest)):
-            return known
+    state, digest = gateway(), key_digest(secret)
+    closed = bool(state.settings.admin_key)
+    if closed and not secret:
+        raise bad_key(digest)
+    if state.hub.redis_away:
+        raise redis_unavailable()
+    if recall and (found := state.known_keys.get(digest)):
+        g.recalled = True
+    else:
         key, any_exists = find_key(state.store, digest)
-        if key or not (admin_key or any_exists):
-            state.known_keys.add(digest, found := Caller(key))
-            return found
-    raise bad_key(digest)
+        if not key and (closed or any_exists):
+            raise bad_key(digest)
+        state.known_keys.add(digest, found := Caller(key, digest))
+    return replace(found, guest=True) if not found.key and _through_proxy() else found
 
 
 def signed_in() -> Caller | None:
@@ -99,7 +113,7 @@ def signed_in() -> Caller | None:
         state, token = gateway(), request.cookies.get(sessions.COOKIE)
         if token and state.hub.redis_away:
             raise redis_unavailable()
-        g.signed_in = sessions.find_session(state.store, token, state.settings.admin_key) if token else None
+        g.signed_in = sessions.find_session(state.store, token, state.admin_key) if token else None
     found: Caller | None = g.signed_in
     return found
 
@@ -133,6 +147,19 @@ def _presented_key() -> str:
     scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
     secret: str = token if scheme.lower() == "bearer" else environ.get("HTTP_X_API_KEY", "")
     return secret.strip()
+
+
+def _through_proxy() -> bool:
+    """A proxy on this machine connects from loopback too, so only the request can give it away."""
+    environ = request.environ
+    name, port = _split(environ.get("HTTP_HOST", "localhost"))
+    return (
+        not _PROXY_HEADERS.isdisjoint(environ)
+        or not is_loopback(name)
+        or port not in ("", str(gateway().settings.port))
+        # A bare `proxy_pass` of nginx adds no header and rewrites Host, but it speaks this version.
+        or environ["SERVER_PROTOCOL"] == "HTTP/1.0"
+    )
 
 
 def _refuse_foreign_names() -> None:

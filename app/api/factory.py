@@ -31,14 +31,18 @@ from tasks.settings import RedisSettings
 from tasks.store import Store
 
 
-def create_app(*settings: Any) -> Flask:
-    """Takes one object of each class in WEB_SETTINGS. The process must be patched by gevent."""
+def create_app(*settings: Any, local_key: str | None = None) -> Flask:
+    """Takes one object of each class in WEB_SETTINGS. The process must be patched by gevent.
+
+    `local_key` is the admin's credential if the settings have no admin key.
+    """
     by_class = {type(each): each for each in settings}
     store = Store(by_class[RedisSettings])
-    hub = Hub(store, stream_capacity(by_class[GatewaySettings]))
+    own = by_class[GatewaySettings]
+    hub = Hub(store, stream_capacity(own))
     app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
     app.extensions["inferq"] = Gateway(
-        by_class[GatewaySettings], store, Intake(store, by_class[QueueSettings]), hub, by_class
+        own, store, Intake(store, by_class[QueueSettings]), hub, by_class, own.admin_key or local_key
     )
     app.before_request(guard)
     handle_errors(app)

@@ -21,6 +21,7 @@ class Gateway:
     intake: Intake
     hub: Hub
     all_settings: dict[type, Any]
+    admin_key: str | None  # the one that it was given, or else the data folder's
     known_keys: KnownKeys = field(default_factory=KnownKeys)
 
     def settings_of(self, cls: type[S]) -> S:

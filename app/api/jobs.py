@@ -72,6 +72,7 @@ def index() -> Response:
     status, model, after = (request.args.get(name) for name in ("status", "model", "after"))
     if status and status not in STATUSES:
         raise invalid("status", f"`status` must be one of {', '.join(STATUSES)}.")
+    caller().check_known()
     owner = None if caller().admin else caller().owner
     before = visible_job(after).seq if after else None
     found: list[Job] = []

@@ -1,7 +1,6 @@
 """API keys that this web process has just looked up, which spares a request one round trip to Redis."""
 
 import time
-from dataclasses import replace
 
 from app.intake.callers import Caller
 
@@ -22,4 +21,4 @@ class KnownKeys:
     def add(self, digest: str, caller: Caller) -> None:
         if len(self._known) >= _MOST:
             self._known.clear()
-        self._known[digest] = replace(caller, unconfirmed=digest), time.monotonic() + _KEPT_FOR
+        self._known[digest] = caller, time.monotonic() + _KEPT_FOR

@@ -2,13 +2,12 @@
 
 session:HASH      string  by the token's SHA-256: an API key's digest, or a proof of the admin key; expires
 sessions:OWNER    list    a key's newest sessions; expires
+link:HASH         string  by the SHA-256 of a sign-in link's token: a proof of the admin key; expires
 sign_ins:CLIENT   set     an address's failed tries; expires
 """
 
 import hmac
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from app.intake.callers import ADMIN, Caller
 from tasks.apikeys import find_key, key_digest
@@ -17,6 +16,7 @@ from tasks.store import Store, ms
 
 COOKIE = "inferq_session"
 LIFETIME = 7 * 86400
+LINK_LIFETIME = 3600
 MOST_SESSIONS = 100
 MOST_TRIES, TRIES_WINDOW = 10, 300
 
@@ -44,7 +44,7 @@ def find_session(store: Store, token: str, admin_key: str | None) -> Caller | No
     if admin_key and hmac.compare_digest(stored, _admin_proof(token, admin_key).encode()):
         return ADMIN
     key, _ = find_key(store, stored.decode())
-    return Caller(key) if key else None
+    return Caller(key, stored.decode()) if key else None
 
 
 def close_session(store: Store, token: str) -> None:
@@ -55,20 +55,32 @@ def csrf_token(token: str) -> str:
     return _derive(token, "csrf")
 
 
-@contextmanager
-def throttled(store: Store, client: str) -> Iterator[None]:
-    """Counts against the client unless the block succeeds. Counting first keeps parallel tries in bounds."""
-    attempt = {
-        "client": key_digest(client)[:16],
-        "attempt": secrets.token_hex(6),
-        "window": ms(TRIES_WINDOW),
-        "most": MOST_TRIES,
-    }
-    if wait := store.run("try_sign_in", int, **attempt):
-        text = f"Too many wrong keys from this address. Try again in {wait // 1000 + 1} seconds."
+def sign_in_link(store: Store, url: str, admin_key: str) -> str:
+    """It works once and not for long, since a link ends up in logs and histories. The key is not in it."""
+    token = secrets.token_urlsafe(24)
+    proof = _admin_proof(token, admin_key)
+    store.execute(("SET", store.key("link", key_digest(token)), proof, "EX", LINK_LIFETIME))
+    return f"{url}/signin?token={token}"
+
+
+def redeem_link(store: Store, token: str, admin_key: str) -> bool:
+    (stored,) = store.execute(("GETDEL", store.key("link", key_digest(token))))
+    return hmac.compare_digest(stored or b"", _admin_proof(token, admin_key).encode())
+
+
+def count_wrong_key(store: Store, client: str) -> None:
+    """Raises a 429 after too many. A right key never comes here: many people may share one address."""
+    wait = store.run(
+        "try_sign_in",
+        int,
+        client=key_digest(client)[:16],
+        attempt=secrets.token_hex(6),
+        window=ms(TRIES_WINDOW),
+        most=MOST_TRIES,
+    )
+    if wait:
+        text = "That key is unknown or has been revoked, like many others from this address."
         raise Refusal(429, "too_many_tries", text, retry_after=wait / 1000)
-    yield
-    store.run("try_sign_in", good=True, **attempt)
 
 
 def _admin_proof(token: str, admin_key: str) -> str:

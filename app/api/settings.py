@@ -23,7 +23,9 @@ class GatewaySettings:
     host: str | None = setting(None, "Address to bind: 127.0.0.1, or on Heroku every interface.")
     port: int = setting(8000, "Port to bind.", env="PORT", least=1, most=65535)
     processes: int = setting(1, "Web processes.", env="WEB_CONCURRENCY", least=1)
-    admin_key: str | None = setting(None, "Key for every route. Without it the gateway serves loopback only.")
+    admin_key: str | None = setting(
+        None, "Key for every route. Without it, the gateway serves loopback only and makes its own."
+    )
     allow_host: tuple[str, ...] = setting((), "A host name that may reach a gateway with no admin key.")
     max_streams: int = setting(10_000, "Most open responses in one web process.", least=1)
     keepalive: float = setting(

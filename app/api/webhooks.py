@@ -15,6 +15,7 @@ blueprint = Blueprint("webhooks", __name__, url_prefix="/v1/webhooks")
 @blueprint.route("/secret", methods=["GET", "POST"])
 def secret() -> Response:
     """A POST replaces it."""
+    caller().check_known()
     found = secret_of(gateway().store, caller().owner, replace=request.method == "POST")
     response = json_response({"object": "webhook_secret", "secret": found})
     response.cache_control.no_store = True

@@ -46,6 +46,7 @@ def page(
     wanted: Callable[[R], bool] = bool,
 ) -> Page[R]:
     """`after` need not exist any more, so a client may delete as it pages."""
+    caller.check_known()
     record, index = _KEYS[kind]
     key = store.key(index) if caller.admin else store.key(index, caller.owner)
     first, last = ("+", "-") if newest_first else ("-", "+")

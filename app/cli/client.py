@@ -3,12 +3,14 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import requests
 
 from app.cli.local.folder import running_url
+from app.keys.local_admin import read_local_key
 from tasks.datadir import data_dir
 from tasks.errors import Refusal, SetupError
 from tasks.settings import load, setting
@@ -23,7 +25,11 @@ class ClientSettings:
     url: str | None = setting(
         None, "The gateway; by default that of the running `inferq up`, else this machine on PORT or 8000."
     )
-    api_key: str | None = setting(None, "API key; by default INFERQ_ADMIN_KEY.", env="INFERQ_ADMIN_KEY")
+    api_key: str | None = setting(
+        None,
+        "API key; by default INFERQ_ADMIN_KEY, or that of the running `inferq up`.",
+        env="INFERQ_ADMIN_KEY",
+    )
     data_dir: str | None = setting(None, "Folder of the `inferq up` to look for.")
 
 
@@ -43,15 +49,11 @@ class Client:
     """Every failure is a `Refusal` that holds one plain sentence."""
 
     def __init__(self, settings: ClientSettings) -> None:
-        self.url = _base_url(
-            settings.url
-            or running_url(data_dir(settings.data_dir))
-            or f"http://127.0.0.1:{load(_LocalPort).port}"
-        )
+        self.url = gateway_url(settings)
         self._session = requests.Session()
         # A proxy from the environment cannot reach this machine's loopback.
         self._session.trust_env = urlsplit(self.url).hostname not in ("127.0.0.1", "::1", "localhost")
-        if key := settings.api_key:
+        if key := settings.api_key or _key_of_up(self.url, data_dir(settings.data_dir)):
             if not (key.isascii() and key.isprintable()):
                 raise SetupError("The API key holds a character that no key has: copy it again.")
             self._session.auth = _Bearer(key)
@@ -132,6 +134,20 @@ class Client:
         if (wait := response.headers.get("Retry-After", "")).isdecimal():
             refusal.retry_after = float(wait)
         return refusal
+
+
+def gateway_url(settings: ClientSettings) -> str:
+    return _base_url(
+        settings.url
+        or running_url(data_dir(settings.data_dir))
+        or f"http://127.0.0.1:{load(_LocalPort).port}"
+    )
+
+
+def _key_of_up(url: str, folder: Path) -> str | None:
+    """The data folder's admin key goes to the `inferq up` that runs on that folder, and to nobody else."""
+    own = running_url(folder) == url.replace("//localhost:", "//127.0.0.1:")
+    return read_local_key(folder) if own else None
 
 
 class _Bearer(requests.auth.AuthBase):

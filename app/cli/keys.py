@@ -16,6 +16,7 @@ from tasks.records import DEFAULT_OWNER, PRIORITIES, Limits
 from tasks.settings import RedisSettings
 from tasks.store import open_store
 
+_CLOSED = " From now on, the API and the pages need a key. `inferq signin` opens the dashboard."
 _LIMIT = click.IntRange(1, book.LARGEST_LIMIT)
 
 
@@ -41,7 +42,7 @@ def create(as_json: bool, redis: RedisSettings, **fields: Any) -> None:
     first = not book.list_keys(store)
     key, secret = book.create_key(store, book.KeyRequest(**fields))
     click.echo(msgspec.json.encode(book.key_view(key) | {"key": secret}) if as_json else secret)
-    closed = " From now on, every /v1 route needs a key." if first else ""
+    closed = _CLOSED if first else ""
     click.echo(f"Created {key.name} ({key.id}). Copy the key: it cannot be shown again.{closed}", err=True)
 
 

@@ -22,6 +22,7 @@ COMMANDS = {
     "drain": "Let a worker finish its jobs and exit.",
     "models": "Declare models, aliases and policies.",
     "keys": "Manage API keys and see their usage.",
+    "signin": "Print a link that signs a browser in as the admin.",
     "doctor": "Check Redis and the cluster.",
 }
 

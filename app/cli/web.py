@@ -6,8 +6,10 @@ from app.api.settings import GatewaySettings
 from app.batches.settings import FileSettings
 from app.cli.options import with_settings
 from app.intake.settings import QueueSettings
+from app.keys.local_admin import make_local_key
 from app.webhooks.settings import DestinationSettings
-from tasks.logs import configure_logs
+from tasks.datadir import data_dir
+from tasks.logs import configure_logs, get_logger
 from tasks.settings import LogSettings, RedisSettings
 
 WEB_SETTINGS: dict[str, type] = {
@@ -30,9 +32,20 @@ def command(**settings: Any) -> None:
     def make_app() -> Any:
         from app.api.factory import create_app
 
-        return create_app(*settings.values())
+        return create_app(*settings.values(), local_key=local_key)
 
     configure_logs(settings["logs"])
     settings["gateway"].bind_host()
     open_store(settings["redis"]).close()
+    local_key = None if settings["gateway"].admin_key else _local_key(settings["redis"])
     serve(settings["gateway"], make_app)
+
+
+def _local_key(redis: RedisSettings) -> str | None:
+    folder = data_dir(redis.data_dir)
+    try:
+        return make_local_key(folder)
+    except OSError as error:
+        text = "Once an API key exists, or through a proxy, the admin routes need --admin-key."
+        get_logger(__name__).warning("admin_key.not_kept", folder=str(folder), cause=error.strerror, fix=text)
+        return None

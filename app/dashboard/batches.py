@@ -6,6 +6,7 @@ from app.api.access import access, caller
 from app.api.batches import batch_from_form
 from app.api.gateway import gateway
 from app.batches import book
+from app.batches.listing import Page
 from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
 from app.batches.views import batch_view
 from app.dashboard.page import action, render, render_admin, see
@@ -59,12 +60,12 @@ def everybodys() -> Response:
 
 
 def _page(status: int, problem: str | None) -> Response:
-    store = gateway().store
+    store, after = gateway().store, request.args.get("after")
     return render(
         "batches.html",
         status,
         problem=problem,
-        listed=book.list_batches(store, caller(), PAGE, request.args.get("after")),
+        listed=Page([], False) if caller().guest else book.list_batches(store, caller(), PAGE, after),
         view_of=batch_view,
         models=[name for name in model_names(store) if caller().may_use(name)],
         most_requests=MOST_REQUESTS,

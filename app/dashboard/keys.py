@@ -2,11 +2,15 @@
 
 from collections import Counter, defaultdict
 
-from flask import Blueprint, Response, request
+from flask import Blueprint, Response, g, request
 
+from app.api import sessions
+from app.api.access import signed_in
 from app.api.gateway import gateway
 from app.api.inputs import form_int, query_int
 from app.dashboard.page import action, form_struct, render_admin
+from app.dashboard.signin import with_cookie
+from app.intake.callers import ADMIN
 from app.keys import book
 from app.keys.usage import USUAL_DAYS, usage_rows
 from tasks.errors import Refusal
@@ -31,6 +35,7 @@ def index() -> Response:
 @blueprint.post("")
 def create() -> Response:
     """Answers with the page itself, so that the secret is in no URL or cookie."""
+    state = gateway()
     try:
         fields = {
             "name": request.form.get("name", ""),
@@ -38,10 +43,14 @@ def create() -> Response:
             "highest_class": request.form.get("highest_class", PRIORITIES[0]),
             **{name: form_int(name, label) for name, label in _LIMITS.items()},
         }
-        key, secret = book.create_key(gateway().store, form_struct(book.KeyRequest, fields))
+        key, secret = book.create_key(state.store, form_struct(book.KeyRequest, fields))
     except Refusal as error:
         return _page(error.status, problem=error.message)
-    return _page(201, made=key, secret=secret)
+    if signed_in() or not state.admin_key or "Authorization" in request.headers:
+        return _page(201, made=key, secret=secret)
+    # The first key closes the dashboard, and whoever made it must not be locked out.
+    g.signed_in, g.new_session = ADMIN, sessions.open_session(state.store, ADMIN, state.admin_key)
+    return with_cookie(_page(201, made=key, secret=secret), g.new_session)
 
 
 @blueprint.post("/<key_id>/revoke")

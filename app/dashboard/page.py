@@ -33,11 +33,12 @@ def render(template: str, status: int = 200, /, **context: Any) -> Response:
         who = None
     known = who or g.get("caller")
     notice = None if _REFRESH in request.headers else request.cookies.get(_NOTICE)
+    token = g.get("new_session") or request.cookies.get(sessions.COOKIE, "")
     html = render_template(
         template,
         who=who,
-        may_administer=not gateway().settings.admin_key or bool(known and known.admin),
-        csrf=sessions.csrf_token(request.cookies[sessions.COOKIE]) if who else "",
+        may_administer=bool(known and known.admin),
+        csrf=sessions.csrf_token(token) if who else "",
         notice=unquote(notice).partition(":")[::2] if notice else None,
         **context,
     )

@@ -3,10 +3,11 @@
 from flask import Blueprint, Response, request
 
 from app.api import sessions
-from app.api.access import access, check_csrf, identify, signed_in
+from app.api.access import access, check_csrf, identify, is_admin_key, signed_in
 from app.api.gateway import gateway
 from app.api.settings import on_heroku
 from app.dashboard.page import own_path, render, see
+from app.intake.callers import ADMIN, Caller
 from tasks.errors import Refusal
 
 blueprint = Blueprint("signin", __name__)
@@ -15,33 +16,60 @@ blueprint = Blueprint("signin", __name__)
 @blueprint.get("/signin")
 @access("public")
 def form() -> Response:
-    return _page(200, None)
+    state, token = gateway(), request.args.get("token")
+    if not token:
+        return _page(200, None)
+    if state.admin_key and sessions.redeem_link(state.store, token, state.admin_key):
+        return with_session(see("/admin"), ADMIN, state.admin_key)
+    if (who := signed_in()) and who.admin:
+        return see("/admin")
+    return _page(401, "That link has been used or has expired. `inferq signin` prints a new one.")
 
 
 @blueprint.post("/signin")
 @access("public")
 def sign_in() -> Response:
-    state, secret = gateway(), request.form.get("key", "").strip()
+    secret = request.form.get("key", "").strip()
     try:
-        with sessions.throttled(state.store, _client()):
-            who = identify(secret)
+        who = _owner_of(secret)
     except Refusal as error:
-        if error.status == 401:
-            return _page(401, "That key is unknown or has been revoked.")
         response = _page(error.status, error.message)
-        response.headers["Retry-After"] = str(int(error.retry_after or 0) + 1)
+        if error.retry_after is not None:
+            response.headers["Retry-After"] = str(int(error.retry_after) + 1)
         return response
-    if who.admin and not state.settings.admin_key:
+    if who is None:
         return see(_next(), "This gateway has no keys, so there is no need to sign in.")
     if _needs_admin() and not who.admin:
-        response = see("/", "You are signed in. The dashboard needs the admin key.")
-    else:
-        response = see(_next())
+        return with_session(see("/", "You are signed in. The dashboard needs the admin key."), who, secret)
+    return with_session(see(_next()), who, secret)
+
+
+def _owner_of(secret: str) -> Caller | None:
+    """None if it is nobody's, and none is needed."""
+    try:
+        who = identify(secret)
+        if who.key or is_admin_key(secret):
+            return who
+        if who.admin or not _needs_admin():
+            return None
+    except Refusal as error:
+        if error.status != 401:
+            raise
+    sessions.count_wrong_key(gateway().store, _client())
+    raise Refusal(401, "invalid_api_key", "That key is unknown or has been revoked.")
+
+
+def with_session(response: Response, who: Caller, secret: str) -> Response:
+    store = gateway().store
     if earlier := request.cookies.get(sessions.COOKIE):
-        sessions.close_session(state.store, earlier)
+        sessions.close_session(store, earlier)
+    return with_cookie(response, sessions.open_session(store, who, secret))
+
+
+def with_cookie(response: Response, token: str) -> Response:
     response.set_cookie(
         sessions.COOKIE,
-        sessions.open_session(state.store, who, secret),
+        token,
         max_age=sessions.LIFETIME,
         httponly=True,
         samesite="Lax",
@@ -68,7 +96,7 @@ def _page(status: int, problem: str | None) -> Response:
         problem=problem,
         next=_next(),
         needs_admin=_needs_admin(),
-        has_admin_key=bool(gateway().settings.admin_key),
+        key_was_given=bool(gateway().settings.admin_key),
     )
 
 
@@ -77,7 +105,7 @@ def _next() -> str:
 
 
 def _needs_admin() -> bool:
-    return bool(gateway().settings.admin_key) and _next().startswith("/admin")
+    return _next().startswith("/admin")
 
 
 def _client() -> str:

@@ -10,11 +10,12 @@ from tasks.records import DEFAULT_OWNER, PRIORITIES, Priority
 @dataclass(frozen=True)
 class Caller:
     key: ApiKey | None = None  # None: the admin, or anybody while the gateway has no keys
-    unconfirmed: str | None = None  # the digest of what it sent, if that was recognised without asking Redis
+    unconfirmed: str | None = None  # the digest of what it sent, which is checked again as each job is queued
+    guest: bool = False  # it has no key and came through a proxy, so it may be anybody
 
     @property
     def admin(self) -> bool:
-        return self.key is None
+        return self.key is None and not self.guest
 
     @property
     def owner(self) -> str:
@@ -22,6 +23,12 @@ class Caller:
 
     def may_see(self, owner: str) -> bool:
         return self.admin or owner == self.owner
+
+    def check_known(self) -> None:
+        """For lists and secrets. Guests cannot be told apart, so each gets only what it names by id."""
+        if self.guest:
+            text = "Through a proxy, this needs a key. Make one with `inferq keys create`."
+            raise Refusal(403, "key_required", text)
 
     def may_use(self, model: str) -> bool:
         return not (self.key and self.key.models) or model in self.key.models

@@ -1,12 +1,8 @@
--- Counts a try to sign in, before its key is looked at, or takes one back that was good.
--- args: client, attempt, window, most, good?
--- result: the ms until the client may try again; 0 if it may now
+-- Counts a sign-in with a wrong key.
+-- args: client, attempt, window, most
+-- result: the ms until the client's count starts over, if it has had too many; else 0
 
 local key = P .. 'sign_ins:' .. args.client
-if args.good then
-  call('SREM', key, args.attempt)
-  return 0
-end
 if call('SCARD', key) >= args.most and call('SISMEMBER', key, args.attempt) == 0 then
   return max(1, call('PTTL', key))
 end

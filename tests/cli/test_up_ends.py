@@ -190,3 +190,17 @@ def test_a_second_up_does_not_take_over_the_scaling(cluster):
     assert first.stop() == 0
     start_up(cluster, *scaling, "--model=other", data_dir="second")
     assert local_model(cluster.store) == "other"
+
+
+def test_after_the_first_key_the_link_and_this_machines_commands_still_get_in(machine):
+    sim = machine.sim()
+    up = start_up(machine, "--engine", sim.url)
+    assert up.openai().models.list().data and up.get("/admin", key=None).ok
+    assert "inferq signin" in machine.run("keys", "create", "ann").stderr
+    assert up.get("/admin", key=None).status_code == 401
+    for link in (re.search(r"Sign in +(\S+)", up.log)[1], machine.run("signin").stdout.strip()):
+        assert requests.get(link, timeout=60).url == f"{up.url}/admin"
+        assert requests.get(link, timeout=60).status_code == 401
+    assert machine.run("submit", "Hi").stdout == answer("Hi", 16) + "\n"
+    machine.run("submit", "Hi", "--model=sim", url=sim.url)
+    assert up.local_key not in up.log + str(sim.requests())

@@ -19,9 +19,9 @@ PAGES = ("/", "/batches", "/admin", "/admin/nodes", "/admin/jobs", "/admin/slow"
 
 @pytest.fixture(scope="module")
 def gateways(shared_cluster):
-    """Of one cluster: with the admin key, with it too, with another, and with none."""
+    """Of one cluster: with the admin key, with it too, and with another."""
     models.declare(shared_cluster.store, "sim", ModelSpec())
-    settings = ({"admin_key": SECRET}, {"admin_key": SECRET}, {"admin_key": "changed"}, {})
+    settings = ({"admin_key": SECRET}, {"admin_key": SECRET}, {"admin_key": "changed"})
     started = [shared_cluster.web(wait=False, **each) for each in settings]
     return [each.wait() for each in started]
 
@@ -98,10 +98,39 @@ def test_an_api_key_opens_the_form_and_its_own_jobs_until_it_is_revoked(web, sto
     assert visitor.open("/v1/models").status_code == 401
 
 
-def test_without_an_admin_key_the_dashboard_is_open_and_the_form_needs_a_key(gateways, store):
-    _, secret = create_key(store, KeyRequest("bob"))
-    assert [Visitor(gateways[3]).open(path).status_code for path in ("/admin", "/")] == [200, 303]
-    assert Visitor(gateways[3], secret).open("/").status_code == 200
+def test_without_an_admin_key_the_first_key_closes_the_dashboard_but_not_to_its_maker(cluster):
+    web = cluster.web()
+    maker = Visitor(web)
+    made = maker.send_form("/admin/keys", name="bob").text
+    member = Visitor(web, re.search(r'id="secret">([^<]+)', made)[1])
+    visitors = (Visitor(web), member, maker, Visitor(web, web.local_key))
+    assert [each.open("/admin").status_code for each in visitors] == [303, 303, 200, 200]
+    assert [each.open("/").status_code for each in visitors] == [303, 200, 200, 200]
+    assert re.search(r'name="csrf" value="(\w+)"', made)[1] == maker.csrf
+
+
+def test_no_made_up_key_signs_in_through_a_proxy_before_the_first_key(cluster):
+    web = cluster.web()
+    visitor = Visitor(web)
+    visitor.headers["X-Forwarded-For"] = "192.0.2.1"
+    assert visitor.send_form("/signin", key="guess", next="/admin").status_code == 401
+    visitor.send_form("/signin", key="guess")
+    assert sessions.COOKIE not in visitor.cookies
+    assert [visitor.open(path).status_code for path in ("/admin", "/", "/batches")] == [303, 200, 200]
+    visitor.send_form("/signin", key=web.local_key)
+    assert visitor.open("/admin").status_code == 200
+
+
+def test_a_link_signs_in_once_and_only_with_the_gateways_key(web, shared_cluster):
+    link, other = (
+        shared_cluster.run("signin", url=web.url, admin_key=key).stdout.strip().removeprefix(web.url)
+        for key in (SECRET, "another")
+    )
+    first, second = Visitor(web), Visitor(web)
+    assert SECRET not in link
+    assert [first.open(link).headers["Location"] for _ in range(2)] == ["/admin"] * 2
+    assert [second.open(each).status_code for each in (link, other)] == [401, 401]
+    assert [each.open("/admin").status_code for each in (first, second)] == [200, 303]
 
 
 def test_signing_out_ends_the_session_itself(web):
@@ -142,8 +171,10 @@ def test_wrong_keys_are_throttled_across_gateways_and_right_ones_are_not(gateway
     for attempt in range(sessions.MOST_TRIES):
         headers = {"X-Forwarded-For": f"192.0.2.{attempt}"}
         assert Visitor(gateways[attempt % 2]).send_form("/signin", headers, key="guess").status_code == 401
-    refused = Visitor(gateways[1], SECRET).signed_in
+    refused = Visitor(gateways[1], "guess").signed_in
     assert refused.status_code == 429 and 0 < int(refused.headers["Retry-After"]) <= 301
+    assert Visitor(gateways[1], SECRET).open("/admin").status_code == 200
+    assert Visitor(gateways[0], create_key(store, KeyRequest("bob"))[1]).open("/").status_code == 200
 
 
 def test_a_keys_sessions_are_bounded(store):

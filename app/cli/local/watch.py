@@ -3,17 +3,22 @@
 import json
 import shlex
 import time
+from contextlib import suppress
 
 import redis
 
+from app.api.sessions import sign_in_link
 from app.api.settings import GatewaySettings
 from app.cli.client import Client, ClientSettings
 from app.cli.local.console import Console
 from app.cli.local.plan import WorkerPlan
 from app.cli.local.supervisor import Supervisor
+from app.keys.book import list_keys
+from app.keys.local_admin import FILE_NAME, read_local_key
 from app.scaling.models import local_model
 from app.scaling.status import overview
 from tasks.bridged import unadopted
+from tasks.datadir import data_dir
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Json
 from tasks.errors import Refusal
 from tasks.fleet import list_nodes
@@ -44,7 +49,9 @@ class Watch:
     ) -> None:
         self._store, self._supervisor, self._console = store, supervisor, console
         self._plan, self._gateway = plan, gateway
-        self._client = Client(ClientSettings(url=local_url(gateway)))
+        self._folder = data_dir(store.settings.data_dir)
+        # Given a key, the client does not open the folder's lock file, which would release our lock.
+        self._client = Client(ClientSettings(url=local_url(gateway), api_key="none"))
         self._earlier = {node.id for node in list_nodes(store)}
         self._announced = False
         self._said, self._said_at = "", 0.0
@@ -79,9 +86,9 @@ class Watch:
         if awaited or not self._web_answers():
             self._progress(awaited or "Starting the gateway.")
             return
-        self._announced = True
         serving = [node for node in nodes if node.state == "ready" and node.spec.models]
         self._console.banner(self._banner(model, serving))
+        self._announced = True
 
     def _awaited_workers(self, nodes: list[Node]) -> str | None:
         """One engine that is down does not hold up the others, if they can serve without it."""
@@ -123,7 +130,6 @@ class Watch:
 
     def _banner(self, model: str | None, serving: list[Node]) -> str:
         url = self._client.url
-        key = ' -H "Authorization: Bearer $INFERQ_ADMIN_KEY"' if self._gateway.admin_key else ""
         model = model or (serving[0].spec.models[0] if serving else None)
         if model is None:
             state = "It runs no worker: start one with `inferq worker`, or add an engine."
@@ -135,9 +141,25 @@ class Watch:
             body = json.dumps({"model": model, **_EXAMPLES[path]})
         return (
             f"\ninferq is ready. {state}\n\n"
-            f"  Form       {url}/\n  Dashboard  {url}/admin\n  API        {url}/v1\n\n"
-            f"  curl {shlex.quote(url + path)}{key} -d {shlex.quote(body)}\n\nCtrl-C stops it.\n"
+            f"  Form       {url}/\n  Dashboard  {url}/admin\n  API        {url}/v1\n{self._sign_in()}\n"
+            f"  curl {shlex.quote(url + path)}{self._key_header()} -d {shlex.quote(body)}\n\n"
+            "Ctrl-C stops it.\n"
         )
+
+    def _sign_in(self) -> str:
+        if self._gateway.admin_key or not (key := read_local_key(self._folder)):
+            return ""
+        with suppress(redis.OutOfMemoryError):
+            link = sign_in_link(self._store, self._client.url, key)
+            return f"  Sign in    {link}\n             (it works once; `inferq signin` prints another)\n"
+        return ""
+
+    def _key_header(self) -> str:
+        if self._gateway.admin_key:
+            return ' -H "Authorization: Bearer $INFERQ_ADMIN_KEY"'
+        if list_keys(self._store):
+            return f' -H "Authorization: Bearer $(cat {shlex.quote(str(self._folder / FILE_NAME))})"'
+        return ""
 
 
 def local_url(gateway: GatewaySettings) -> str:
