@@ -17,6 +17,9 @@ class ApiKey(Record):
     highest: Priority = "interactive"
     limits: Limits | None = None
     revoked: int | None = None
+    team: str | None = None  # its keys share a prefix cache
+    cache_secret: str = ""  # from which its cache salts are made; a team's keys have the same
+    allowed_fields: list[str] = []  # of those that steer an engine
 
 
 def key_digest(secret: str) -> str:

@@ -26,7 +26,8 @@ _MEDIA_FIELDS = frozenset(
 
 @dataclass(frozen=True)
 class Profile:
-    tokens: int
+    tokens: int  # of the longest prompt: several run as sequences of their own, so that is what must fit
+    all_tokens: int  # of all its prompts together
     exact: bool
     prefix: str | None
 
@@ -36,40 +37,48 @@ def tier(priority: int, cost: float) -> int:
     return (1000 - priority) * 10_000 + min(9_999, round(cost * 100))
 
 
-def profile(endpoint: str, body: Json) -> Profile:
-    prompt = body.get("prompt", body.get("input"))
+def profile(endpoint: str, body: Json, salt: str | None = None) -> Profile:
+    prompt, others = body.get("prompt", body.get("input")), 0
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-        # Several prompts run as sequences of their own, so the longest is what must fit.
-        prompt = max((each for each in prompt if isinstance(each, str | list)), key=len)
+        prompts = [each for each in prompt if isinstance(each, str | list)]
+        prompt = max(prompts, key=len)
+        others = sum(map(_tokens_of, prompts)) - _tokens_of(prompt)
         body = body | {"prompt": prompt, "input": None}
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], int):
         text, tokens, exact = msgspec.json.encode(prompt), len(prompt), True
     else:
-        text = "\n".join(part for name in _PROMPT_FIELDS for part in _texts(body.get(name))).encode()
+        text = "\n".join(_texts([body.get(name) for name in _PROMPT_FIELDS], [])).encode()
         tokens, exact = len(text) // BYTES_A_TOKEN + 1, False
     if endpoint == EMBEDDINGS:
-        return Profile(tokens, exact, None)
-    prefixes = [f"{digest}:{tokens * size // len(text)}" for digest, size in _prefixes(text)]
+        return Profile(tokens, tokens + others, exact, None)
+    # An engine keeps prompts with different salts apart, so a node is warm for one and not for the other.
+    start = (salt or "").encode()
+    prefixes = [f"{digest}:{tokens * size // len(text)}" for digest, size in _prefixes(start, text)]
     if isinstance(key := body.get("prompt_cache_key"), str) and key:
-        digest = hashlib.sha256(b"key:" + key.encode()).hexdigest()[:12]
+        digest = hashlib.sha256(start + b"key:" + key.encode()).hexdigest()[:12]
         prefixes.append(f"{digest}:{max(tokens, _KEYED_TOKENS)}")
-    return Profile(tokens, exact, " ".join(prefixes) or None)
+    return Profile(tokens, tokens + others, exact, " ".join(prefixes) or None)
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _tokens_of(prompt: str | list[Any]) -> int:
+    return len(prompt.encode()) // BYTES_A_TOKEN + 1 if isinstance(prompt, str) else len(prompt)
+
+
+def _texts(value: Any, found: list[str]) -> list[str]:
     if isinstance(value, str):
-        yield value
+        found.append(value)
     elif isinstance(value, list):
         for item in value:
-            yield from _texts(item)
+            _texts(item, found)
     elif isinstance(value, dict):
         for name in sorted(value, reverse=True):  # so that the role comes before the content
             if name not in _MEDIA_FIELDS:
-                yield from _texts(value[name])
+                _texts(value[name], found)
+    return found
 
 
-def _prefixes(text: bytes) -> Iterator[tuple[str, int]]:
-    running, view = hashlib.sha256(), memoryview(text)
+def _prefixes(start: bytes, text: bytes) -> Iterator[tuple[str, int]]:
+    running, view = hashlib.sha256(start), memoryview(text)
     done, size = 0, _FIRST_PREFIX
     for _ in range(_MOST_PREFIXES):
         if size > len(text):

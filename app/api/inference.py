@@ -1,42 +1,21 @@
 """OpenAI's and Anthropic's inference routes. Each request is a job that lives as long as its client."""
 
-import redis
 from flask import Blueprint, Response, request
 
+from app.api.accepting import accept_prepared
 from app.api.access import caller, only_submits
-from app.api.errors import error_response, json_response, redis_unavailable
+from app.api.errors import error_response, json_response
 from app.api.follower import ClientGone, Follower
 from app.api.gateway import Gateway, gateway
 from app.api.inputs import client_socket, engine_headers, idempotency_key, read_body
 from app.api.replies import stream_reply, whole_reply
-from app.intake.bodies import parse_object
-from app.intake.intake import Order
+from app.intake.orders import Order
 from tasks.engine import ENDPOINTS, Json
 from tasks.errors import Refusal
-from tasks.jobs import Accepted, unknown_model
+from tasks.jobs import unknown_model
 from tasks.models import list_aliases, list_models
-from tasks.store import script_call
 
 blueprint = Blueprint("inference", __name__)
-
-
-def accept(state: Gateway, order: Order, *, watch: bool = False) -> Accepted:
-    """Queue an order. A client that is told 503 must not find that its job ran all the same."""
-    if state.hub.redis_away:
-        raise redis_unavailable()
-    try:
-        accepted = state.intake.submit(order, state.hub.id if watch else None)
-        if order.kind == "job":
-            state.intake.durability.wait(accepted.job.id)
-    except (redis.RedisError, Refusal) as error:
-        in_doubt = not isinstance(error, Refusal) or error.code == "not_durable"
-        # With an Idempotency-Key, the client's next try may already have taken the job up.
-        if in_doubt and not order.idempotency_key:
-            state.hub.owe(
-                script_call("cancel", job=order.id, reason="Its client was told that it was not accepted.")
-            )
-        raise
-    return accepted
 
 
 @only_submits
@@ -61,19 +40,18 @@ def infer() -> Response:
 
 def _start(state: Gateway) -> Follower:
     """Apart from `infer`, so that the body is not held in memory while the job waits."""
-    raw = read_body()
     order = Order(
         kind="request",
         endpoint=request.path,
-        body=parse_object(raw),
-        raw=raw,
+        raw=read_body(),
         caller=caller(),
         headers=engine_headers(),
         idempotency_key=idempotency_key(),
     )
-    follower = Follower(state.hub, order.id, client_socket(), live=order.body.get("stream") is True)
+    submission = state.intake.prepare(order)
+    follower = Follower(state.hub, order.id, client_socket(), live=submission.job.stream)
     try:
-        accepted = accept(state, order, watch=True)
+        accepted = accept_prepared(state, submission, watch=True)
         follower.begin(accepted.job, read=accepted.repeated)
     except BaseException:
         follower.close()

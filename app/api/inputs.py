@@ -5,12 +5,11 @@ import re
 import socket
 from typing import TypeVar
 
-import msgspec
 from flask import request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from app.api.gateway import gateway
-from app.intake.bodies import invalid, parse_object, without_bom
+from app.intake.bodies import as_struct, invalid, parse_object, without_bom
 from tasks.errors import Refusal
 
 T = TypeVar("T")
@@ -21,6 +20,7 @@ _PASSED_ON = {
 }
 _HEADER_VALUE = re.compile(r"[ -~]{1,1024}")
 _LONGEST_IDEMPOTENCY_KEY = 255
+_FORM_PARTS = 5_000
 
 
 def read_body(most: int | None = None) -> bytes:
@@ -36,17 +36,12 @@ def read_body(most: int | None = None) -> bytes:
         raise Refusal(400, "incomplete_body", "The body did not arrive whole.") from None
     if raw is None or len(raw) > most:
         raise Refusal(413, "body_too_large", f"The body is larger than {most} bytes.")
-    return without_bom(raw)
+    return raw
 
 
 def read_form(kind: type[T], raw: bytes | None = None) -> T:
     """A JSON body as a msgspec Struct; by default the request's, of 1 MiB at most."""
-    value = parse_object(read_body(1 << 20) if raw is None else raw)
-    try:
-        return msgspec.convert(value, kind)
-    except msgspec.ValidationError as error:
-        named = re.search(r"at `\$\.(\w+)|field `(\w+)`", str(error))
-        raise invalid(named and (named[1] or named[2]), f"{str(error)[:500]}.") from None
+    return as_struct(kind, parse_object(without_bom(read_body(1 << 20)) if raw is None else raw, _FORM_PARTS))
 
 
 def number(name: str, text: str | None, default: float, most: float, *, least: float = 0) -> float:

@@ -1,16 +1,15 @@
 """/v1/jobs: jobs that outlive their client, and a way back to any job."""
 
 from contextlib import suppress
-from typing import Annotated, Any
+from dataclasses import replace
 
-import msgspec
 from flask import Blueprint, Response, request
 
+from app.api.accepting import accept
 from app.api.access import caller
 from app.api.errors import json_response
 from app.api.follower import ClientGone, Follower
 from app.api.gateway import gateway
-from app.api.inference import accept
 from app.api.inputs import (
     client_socket,
     engine_headers,
@@ -18,52 +17,38 @@ from app.api.inputs import (
     number,
     query_int,
     read_body,
-    read_form,
 )
 from app.api.jobview import job_response, job_summary
 from app.api.replies import event_stream
 from app.api.webhooks import check_webhook
 from app.intake.bodies import invalid
-from app.intake.intake import Order
+from app.intake.envelope import open_envelope
+from app.intake.orders import Order
 from tasks import jobs
-from tasks.engine import ENDPOINTS
 from tasks.errors import Refusal
-from tasks.records import STATUSES, Job, Priority
+from tasks.records import STATUSES, Job
 
 blueprint = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
 
 LONGEST_POLL = 600
-_MOST_METADATA = 4096
 # A filtered listing looks at no more jobs than this for one page.
 _MOST_SCANNED = 2000
 
 
-class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
-    endpoint: str
-    body: dict[str, Any]
-    priority: Priority | None = None
-    timeout: Annotated[float, msgspec.Meta(ge=0.01, le=7 * 86400)] | None = None
-    webhook_url: str | None = None
-    metadata: dict[str, Any] | None = None
-
-
 @blueprint.post("")
 def create() -> Response:
-    asked = read_form(JobRequest, read_body())
-    if asked.endpoint not in ENDPOINTS:
-        raise invalid("endpoint", f"`endpoint` must be one of {', '.join(ENDPOINTS)}.")
-    if len(msgspec.json.encode(asked.metadata)) > _MOST_METADATA:
-        raise invalid("metadata", f"`metadata` takes {_MOST_METADATA} bytes of JSON at most.")
-    check_webhook(asked.webhook_url)
+    state = gateway()
+    fields, raw = state.intake.offload.run(caller().owner, open_envelope, read_body())
+    check_webhook(fields["webhook_url"])
     order = Order(
         kind="job",
-        raw=msgspec.json.encode(asked.body),
+        raw=raw,
         caller=caller(),
         headers=engine_headers(),
         idempotency_key=idempotency_key(),
-        **msgspec.structs.asdict(asked),
+        **fields,
     )
-    return _accepted(accept(gateway(), order).job)
+    return _accepted(accept(state, order).job)
 
 
 @blueprint.get("")
@@ -134,10 +119,13 @@ def cancel(job_id: str) -> Response:
 
 @blueprint.post("/<job_id>/retry")
 def retry(job_id: str) -> Response:
-    intake = gateway().intake
-    job = intake.retry(visible_job(job_id), caller())
-    intake.durability.wait(job.id)
-    return _accepted(job)
+    return _accepted(run_again(visible_job(job_id)))
+
+
+def run_again(job: Job) -> Job:
+    state = gateway()
+    order = replace(state.intake.order_again(job, caller()), idempotency_key=idempotency_key())
+    return accept(state, order).job
 
 
 def visible_job(job_id: str) -> Job:

@@ -70,6 +70,8 @@ def create_batch(
         id=batch_id,
         owner=caller.owner,
         key=caller.key,
+        key_digest=caller.unconfirmed if caller.key else None,
+        guest=caller.guest,
         endpoint=asked.endpoint,
         input=source,
         output=output("output"),

@@ -1,12 +1,13 @@
 """Validates a batch's input, a little at a time, so that other batches run meanwhile."""
 
 from app.batches.files import read_file
-from app.batches.lines import MOST_PROBLEMS, Census, as_problem, check_request, parse_line
+from app.batches.lines import MOST_PROBLEMS, Census, Request, as_problem, check_request, parse_line
 from app.batches.records import Batch, Problem
 from app.batches.text import BadInput, numbered_lines
 from app.batches.turns import Turn
-from app.intake.callers import Caller
 from app.intake.intake import Intake
+from app.intake.steering import without_steering
+from tasks.errors import Refusal
 from tasks.jobs import unknown_model
 from tasks.models import model_names
 
@@ -36,16 +37,24 @@ class Check:
     def _check(self, number: int, raw: bytes) -> bool:
         """Whether it is worth reading on."""
         try:
-            self.census.add(number, check_request(number, parse_line(number, raw), self._batch.endpoint))
+            request = check_request(number, parse_line(number, raw), self._batch.endpoint)
+            self.census.add(number, request)
             if self.census.total == 1:
                 self._check_model(number, str(self.census.model))
+            self._check_fields(number, request)
         except BadInput as error:
             self.problems.append(as_problem(error))
             return len(self.problems) < MOST_PROBLEMS and error.code != "too_many_requests"
         return True
 
+    def _check_fields(self, number: int, request: Request) -> None:
+        try:
+            without_steering(request.body, self._batch.caller)
+        except Refusal as error:
+            raise BadInput(number, error.code, error.message, f"body.{error.param}") from None
+
     def _check_model(self, number: int, model: str) -> None:
-        may_use = Caller(self._batch.key).may_use
+        may_use = self._batch.caller.may_use
         if not may_use(model):
             raise BadInput(number, "model_not_allowed", f"This key may not use {model!r}.", "body.model")
         if model not in model_names(self._store):

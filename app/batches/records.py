@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from app.intake.callers import Caller
 from tasks.apikeys import ApiKey
 from tasks.records import Record, Usage
 
@@ -40,6 +41,8 @@ class Batch(Record, kw_only=True):
     lifetime: int
     keep: int  # how long the batch and its output stay after its end
     key: ApiKey | None = None
+    key_digest: str | None = None
+    guest: bool = False
     metadata: str | None = None  # JSON
     webhook_url: str | None = None
 
@@ -59,3 +62,8 @@ class Batch(Record, kw_only=True):
     usage: Usage | None = None
     waiting: str | None = None  # why no more lines enter the queue
     problems: tuple[Problem, ...] = ()
+
+    @property
+    def caller(self) -> Caller:
+        """Who started it."""
+        return Caller(self.key, self.key_digest, self.guest)

@@ -43,7 +43,9 @@ class Run:
         self._intake, self._store, self._ledger, self._pace = intake, intake.store, ledger, pace
         batch = ledger.batch
         self.model = str(batch.model)  # once a line has been queued, the model behind an alias
-        self._caller = Caller(batch.key and msgspec.structs.replace(batch.key, limits=None))
+        self._caller = Caller(
+            batch.key and msgspec.structs.replace(batch.key, limits=None), batch.key_digest, batch.guest
+        )
         self._unread: Iterator[tuple[Line, Json] | None] | None = self._read()
         self._ready: deque[tuple[Line, Json]] = deque()
         self._flying: dict[str, Line] = {}

@@ -34,6 +34,14 @@ def command() -> None:
 @click.option("--requests-per-minute", "--rpm", type=_LIMIT, metavar="N")
 @click.option("--tokens-per-minute", "--tpm", type=_LIMIT, metavar="N", help="Prompt and answer together.")
 @click.option("--concurrency", type=_LIMIT, metavar="N", help="Most jobs at once, queued ones included.")
+@click.option("--team", metavar="NAME", help="The keys of a team share a prefix cache.")
+@click.option(
+    "--allow-field",
+    "allowed_fields",
+    multiple=True,
+    metavar="NAME",
+    help="A field that steers the engine and that it may send, such as lora_path.",
+)
 @click.option("--json", "as_json", is_flag=True)
 @with_settings(redis=RedisSettings)
 def create(as_json: bool, redis: RedisSettings, **fields: Any) -> None:
@@ -59,13 +67,17 @@ def list_(as_json: bool, redis: RedisSettings) -> None:
         (
             key.id,
             key.name,
+            key.team or "",
             "revoked" if key.revoked else "active",
             " ".join(key.models) or "all",
             *_limits(key),
+            " ".join(key.allowed_fields),
         )
         for key in keys
     ]
-    _print(("id", "name", "state", "models", "class", "limits"), rows, "There is no key yet.")
+    _print(
+        ("id", "name", "team", "state", "models", "class", "limits", "may send"), rows, "There is no key yet."
+    )
 
 
 @command.command("revoke")

@@ -1,5 +1,6 @@
 """The form. Each turn is a /v1/jobs job with a page of its own, so a reload or another browser carries on."""
 
+import hashlib
 import math
 import secrets
 from dataclasses import dataclass
@@ -8,16 +9,16 @@ from typing import Any
 import msgspec
 from flask import Blueprint, Response, request
 
+from app.api.accepting import accept
 from app.api.access import access, caller
 from app.api.gateway import gateway
-from app.api.inference import accept
 from app.api.inputs import engine_headers, form_text
 from app.api.jobs import visible_job
 from app.dashboard.conversation import Answer, as_curl, read_answer, read_conversation, streams_text
 from app.dashboard.page import render, see
 from app.insight.timing import timing
 from app.intake.bodies import invalid
-from app.intake.intake import Order
+from app.intake.orders import Order
 from tasks import jobs
 from tasks.engine import CHAT, Json
 from tasks.errors import Refusal
@@ -57,17 +58,16 @@ def send() -> Response:
     try:
         if request.form.get("previous"):
             previous = visible_job(request.form["previous"])
-        body = _body(previous)
+        raw = msgspec.json.encode(_body(previous))
         order = Order(
             kind="job",
             endpoint=CHAT,
-            body=body,
-            raw=msgspec.json.encode(body),
+            raw=raw,
             caller=caller(),
             priority=caller().priority(None, "interactive"),
             headers=engine_headers(),
             # A double click is one job.
-            idempotency_key=_once(body),
+            idempotency_key=_once(raw),
         )
         return see(f"/jobs/{accept(gateway(), order).job.id}#latest")
     except Refusal as error:
@@ -185,7 +185,7 @@ def _knob(knob: Knob) -> float:
     return int(value) if value.is_integer() else value
 
 
-def _once(body: Json) -> str | None:
+def _once(raw: bytes) -> str | None:
     """With the body in it, since Back brings the same form up again for another message."""
     token = request.form.get("once")
-    return f"form:{token[:32]}:{msgspec.json.encode(body).decode()}" if token else None
+    return f"form:{token[:32]}:{hashlib.sha256(raw).hexdigest()}" if token else None

@@ -5,10 +5,9 @@ from urllib.parse import quote
 import msgspec
 from flask import Blueprint, Response, request
 
-from app.api.access import caller
 from app.api.gateway import gateway
 from app.api.insight import chosen_jobs
-from app.api.jobs import visible_job
+from app.api.jobs import run_again, visible_job
 from app.dashboard.conversation import read_answer, read_conversation
 from app.dashboard.page import action, render_admin, see
 from app.insight.formats import plural
@@ -62,7 +61,7 @@ def show(job_id: str) -> Response:
 @blueprint.post("/<job_id>/retry")
 def retry(job_id: str) -> Response:
     try:
-        return see(f"/admin/jobs/{_retry(visible_job(job_id)).id}", "This is the new job.")
+        return see(f"/admin/jobs/{run_again(visible_job(job_id)).id}", "This is the new job.")
     except Refusal as error:
         return see(f"/admin/jobs/{quote(job_id, safe='')}", error.message, good=False)
 
@@ -78,7 +77,7 @@ def steer() -> str:
     problems = []
     for job_id in ids:
         try:
-            (_cancel if verb == "cancel" else _retry)(visible_job(job_id))
+            (_cancel if verb == "cancel" else run_again)(visible_job(job_id))
         except Refusal as error:
             problems.append(error.message)
     done = f"{'Cancelled' if verb == 'cancel' else 'Retried'} {plural(len(ids) - len(problems), 'job')}"
@@ -91,10 +90,3 @@ def _cancel(job: Job) -> Job:
     if job.ended:
         raise Refusal(409, "job_ended", "A job that has ended cannot be cancelled.")
     return jobs.cancel(gateway().store, job.id, "An operator cancelled the job.") or job
-
-
-def _retry(job: Job) -> Job:
-    intake = gateway().intake
-    again = intake.retry(job, caller())
-    intake.durability.wait(again.id)
-    return again

@@ -11,6 +11,7 @@ from app.api.inputs import form_int, query_int
 from app.dashboard.page import action, form_struct, render_admin
 from app.dashboard.signin import with_cookie
 from app.intake.callers import ADMIN
+from app.intake.steering import ALLOWABLE
 from app.keys import book
 from app.keys.usage import USUAL_DAYS, usage_rows
 from tasks.errors import Refusal
@@ -41,6 +42,8 @@ def create() -> Response:
             "name": request.form.get("name", ""),
             "models": request.form.getlist("models"),
             "highest_class": request.form.get("highest_class", PRIORITIES[0]),
+            "team": request.form.get("team", "").strip() or None,
+            "allowed_fields": request.form.getlist("allowed_fields"),
             **{name: form_int(name, label) for name, label in _LIMITS.items()},
         }
         key, secret = book.create_key(state.store, form_struct(book.KeyRequest, fields))
@@ -80,6 +83,7 @@ def _page(code: int = 200, **context: object) -> Response:
         model_names=model_names(store),
         limits=_LIMITS,
         classes=PRIORITIES,
+        allowable=ALLOWABLE,
         closes=not keys and not gateway().settings.admin_key,
         **context,
     )

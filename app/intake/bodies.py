@@ -1,7 +1,8 @@
 """Reads a request's body and checks the few fields that inferq needs. All others are the engine's affair."""
 
 import codecs
-from typing import Any
+import re
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -9,7 +10,11 @@ from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, MESSAGES, 
 from tasks.errors import Refusal
 from tasks.models import check_name
 
+T = TypeVar("T")
+
 MOST_DEPTH = 100
+# Each costs time and memory here and in a worker. OpenAI's largest embedding request has 300,000 token ids.
+MOST_PARTS = 500_000
 MOST_CHOICES = 1024
 
 _PROMPT_FIELD = {
@@ -20,14 +25,20 @@ _PROMPT_FIELD = {
     MESSAGES: "messages",
     COUNT_TOKENS: "messages",
 }
+# Fields in which some engine takes the prompt instead.
+_OTHER_PROMPTS = {
+    CHAT: ("input_ids",),
+    COMPLETIONS: ("input_ids", "prompt_embeds"),
+    EMBEDDINGS: ("messages", "content", "input_ids"),
+    RESPONSES: ("prompt",),
+}
 _OPTIONAL: dict[str, tuple[type, str]] = {
     "stream": (bool, "true or false"),
     "stream_options": (dict, "an object"),
-    "n": (int, "a whole number"),
-    "max_tokens": (int, "a whole number"),
-    "max_completion_tokens": (int, "a whole number"),
-    "max_output_tokens": (int, "a whole number"),
 }
+_COUNTS = ("n", "max_tokens", "max_completion_tokens", "max_output_tokens")
+_NOT_STARTS = bytes(set(range(256)) - set(b",[{"))
+_NOT_MARKS = _NOT_STARTS.replace(b'"', b"")
 
 
 def invalid(param: str | None, message: str) -> Refusal:
@@ -44,7 +55,10 @@ def without_bom(raw: bytes) -> bytes:
     return raw.removeprefix(codecs.BOM_UTF8)
 
 
-def parse_object(raw: bytes) -> Json:
+def parse_object(raw: bytes, most_parts: int = MOST_PARTS) -> Json:
+    if has_more_parts(raw, most_parts):
+        text = f"The body has more than {most_parts:,} parts: items of lists, and fields of objects."
+        raise Refusal(400, "too_many_parts", text)
     too_deep = Refusal(400, "invalid_json", f"The body is nested more than {MOST_DEPTH} levels deep.")
     try:
         value = msgspec.json.decode(raw)
@@ -58,6 +72,26 @@ def parse_object(raw: bytes) -> Json:
     if _count(raw, b"[") + _count(raw, b"{") > MOST_DEPTH and _deeper_than(value, MOST_DEPTH):
         raise too_deep
     return value
+
+
+def as_struct(kind: type[T], value: Json) -> T:
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        text = str(error)[:500]
+        named = re.search(r"at `\$\.(\w+)", text) or re.search(r"field `([^`]+)`", text)
+        raise invalid(named and named[1], f"{text}.") from None
+
+
+def has_more_parts(raw: bytes, most: int) -> bool:
+    """Without parsing. A part starts at each comma and opening bracket that is not in a string."""
+    if len(raw) <= most or len(raw.translate(None, _NOT_STARTS)) <= most:
+        return False
+    marks = raw.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_MARKS)
+    # A part has two strings at most: a name and a value.
+    if marks.count(b'"') > 4 * most:
+        return True
+    return sum(map(len, marks.split(b'"')[::2])) > most
 
 
 def _count(raw: bytes, byte: bytes) -> int:
@@ -90,6 +124,10 @@ def check_body(endpoint: str, body: Json) -> None:
     for name, (kind, noun) in _OPTIONAL.items():
         if body.get(name) is not None and type(body[name]) is not kind:
             raise invalid(name, f"`{name}` must be {noun}.")
+    for name in _COUNTS:
+        count = body.get(name)
+        if not (count is None or type(count) is int or (type(count) is float and count.is_integer())):
+            raise invalid(name, f"`{name}` must be a whole number.")
     if body.get("n") is not None and not 1 <= body["n"] <= MOST_CHOICES:
         raise invalid("n", f"`n` must be from 1 to {MOST_CHOICES}.")
     if body.get("stream") and endpoint in (EMBEDDINGS, COUNT_TOKENS):
@@ -104,11 +142,19 @@ def check_body(endpoint: str, body: Json) -> None:
 def _check_prompt(endpoint: str, body: Json) -> None:
     name = _PROMPT_FIELD[endpoint]
     prompt = body.get(name)
+    if not prompt and any(map(body.get, _OTHER_PROMPTS.get(endpoint, ()))):
+        return
     if name == "messages":
         if not (isinstance(prompt, list) and prompt and all(isinstance(each, dict) for each in prompt)):
             raise invalid(name, "`messages` must be a list of one or more objects.")
-    elif not isinstance(prompt, str | list) and not (prompt is None and "prompt_embeds" in body):
+    elif not isinstance(prompt, str | list | dict):  # llama.cpp takes an object, with pictures
         raise invalid(name, f"`{name}` must be a string or a list.")
+
+
+def without_fractions(body: Json) -> Json:
+    """Some clients write 100 as 100.0. `body` itself, if it has no such count."""
+    whole = {name: int(body[name]) for name in _COUNTS if type(body.get(name)) is float}
+    return body | whole if whole else body
 
 
 def output_limit(body: Json) -> int | None:

@@ -1,1 +1,4 @@
-"""Managing API keys, and reading their usage. tasks/keys.py lists the Redis keys: `keys` and `usage:DAY`."""
+"""Managing API keys, and reading their usage. tasks/keys.py lists `keys` and `usage:DAY`; there is also
+
+teams  hash  a team's name -> the secret of its keys' cache salts
+"""

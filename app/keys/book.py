@@ -7,6 +7,7 @@ import msgspec
 
 from app.batches.book import cancel_batches_of
 from app.intake.bodies import invalid
+from app.intake.steering import ALLOWABLE
 from tasks.apikeys import ApiKey, key_digest
 from tasks.engine import Json
 from tasks.errors import Refusal
@@ -26,6 +27,8 @@ class KeyRequest(msgspec.Struct, forbid_unknown_fields=True):
     requests_per_minute: int | None = None
     tokens_per_minute: int | None = None
     concurrency: int | None = None
+    team: str | None = None
+    allowed_fields: list[str] = []
 
 
 def create_key(store: Store, asked: KeyRequest) -> tuple[ApiKey, str]:
@@ -33,6 +36,10 @@ def create_key(store: Store, asked: KeyRequest) -> tuple[ApiKey, str]:
     for name in ("requests_per_minute", "tokens_per_minute", "concurrency"):
         if (limit := getattr(asked, name)) is not None and not 1 <= limit <= LARGEST_LIMIT:
             raise invalid(name, f"`{name}` must be from 1 to {LARGEST_LIMIT}; leave it out for no limit.")
+    if unknown := [name for name in asked.allowed_fields if name not in ALLOWABLE]:
+        text = f"{unknown[0][:100]!r} needs no allowing. The fields that do: {', '.join(ALLOWABLE)}."
+        raise invalid("allowed_fields", text)
+    team = None if asked.team is None else check_name(asked.team.strip(), "team")
     if store.redis.hlen(store.key("keys")) >= MOST_KEYS:
         raise Refusal(400, "too_many_keys", f"There may be {MOST_KEYS} keys at most, revoked ones included.")
     limits = Limits(
@@ -45,6 +52,9 @@ def create_key(store: Store, asked: KeyRequest) -> tuple[ApiKey, str]:
         models=[check_name(each, "models") for each in dict.fromkeys(asked.models)],
         highest=asked.highest_class,
         limits=None if limits == Limits() else limits,
+        team=team,
+        allowed_fields=sorted(set(asked.allowed_fields)),
+        cache_secret=_cache_secret(store, team),
     )
     secret = "sk-inferq-" + secrets.token_hex(24)
     store.execute(("HSET", store.key("keys"), key_digest(secret), msgspec.json.encode(key)))
@@ -84,7 +94,17 @@ def key_view(key: ApiKey) -> Json:
         "requests_per_minute": limits.requests,
         "tokens_per_minute": limits.tokens,
         "concurrency": limits.concurrency,
+        "team": key.team,
+        "allowed_fields": key.allowed_fields,
     }
+
+
+def _cache_secret(store: Store, team: str | None) -> str:
+    fresh, teams = secrets.token_hex(16), store.key("teams")
+    if team is None:
+        return fresh
+    kept: bytes = store.execute(("HSETNX", teams, team, fresh), ("HGET", teams, team))[1]
+    return kept.decode()
 
 
 def _by_digest(store: Store) -> dict[bytes, ApiKey]:

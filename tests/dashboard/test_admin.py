@@ -159,8 +159,10 @@ def test_a_batch_is_uploaded_followed_and_downloaded(page, sim):
 
 def test_a_key_is_shown_once_counted_and_revoked(page, web, sim):
     page.goto("/admin/keys")
-    page.locator("details").evaluate("details => details.open = true")
+    page.locator("details").evaluate_all("all => all.forEach(details => details.open = true)")
     page.get_by_label("Name").fill("reports")
+    page.get_by_label("Team").fill("finance")
+    page.get_by_label("lora_path").check()
     page.get_by_label("sim", exact=True).check()
     press(page, "Make the key")
     secret = page.locator("#secret").text_content()
@@ -169,6 +171,7 @@ def test_a_key_is_shown_once_counted_and_revoked(page, web, sim):
     page.reload()
     assert secret not in page.content()
     expect(page.locator("tr", has_text="reports").locator(".num").last).to_have_text("7")
+    expect(page.locator("tr", has_text="team finance")).to_contain_text("may send lora_path")
     press(page, "Revoke reports")
     assert web.get("/v1/models", key=secret).status_code == 401
 

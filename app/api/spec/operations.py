@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from app.api.jobs import LONGEST_POLL, JobRequest
+from app.api.jobs import LONGEST_POLL
 from app.api.scaling import AliasRequest, CountsRequest, PolicyRequest
 from app.api.spec import shapes as s
 from app.batches.book import BatchRequest
@@ -17,6 +17,7 @@ from app.insight.search import LISTS
 from app.insight.slowness import Slowness
 from app.insight.status import Report
 from app.insight.timeline import Step
+from app.intake.envelope import JobRequest
 from app.keys.book import KeyRequest
 from app.keys.usage import UsageRow
 from app.scaling.book import KEPT_DECISIONS, Entry
@@ -98,7 +99,7 @@ GROUPS: dict[str, dict[str, Operation]] = {
         ),
         "POST /v1/jobs/{job_id}/cancel": Operation(s.Job, "Cancel a job."),
         "POST /v1/jobs/{job_id}/retry": Operation(
-            s.Job, "Run an ended job again, as a new one.", statuses=(202,)
+            s.Job, "Run an ended job again, as a new one of the caller's.", statuses=(202,), idempotent=True
         ),
         "GET /v1/webhooks/secret": Operation(
             s.WebhookSecret, "Show the secret that signs the key's webhooks."

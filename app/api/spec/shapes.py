@@ -207,6 +207,8 @@ class Key(Struct):
     requests_per_minute: int | None
     tokens_per_minute: int | None
     concurrency: int | None
+    team: str | None
+    allowed_fields: list[str]
     key: str | UnsetType = UNSET
 
 

@@ -1,0 +1,155 @@
+"""Keeps the work on bodies from holding up a web process, whose one thread serves every stream.
+
+Parsing cannot be interrupted, and a thread would not help, since the parser holds the GIL. So a heavy body
+goes to a child process, which runs this module at a low priority and ends when its socket closes.
+"""
+
+import io
+import os
+import pickle
+import queue
+import signal
+import socket
+import struct
+import subprocess
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from app.intake.bodies import has_more_parts
+from tasks.children import python_command
+from tasks.errors import Refusal
+from tasks.turns import Turns
+
+T = TypeVar("T")
+# A function of a module. It takes a body and other arguments, and returns something small and a body.
+Work = Callable[..., tuple[T, bytes]]
+
+# A light body takes a few milliseconds at worst, and a trivial one a tenth of that.
+LIGHT_BYTES, _LIGHT_PARTS, _TRIVIAL_BYTES = 1 << 20, 8_000, 4 << 10
+# A key uses one at a time, so another is free for the others.
+_CHILDREN = 2
+_SLICE = 512 << 10
+_SIZES = struct.Struct("!QQ")
+
+
+def let_others_run() -> None:
+    """Unlike a sleep of 0, this has gevent look at its sockets."""
+    time.sleep(1e-6)
+
+
+class Offload:
+    def __init__(self) -> None:
+        self._light_turns: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
+        self._heavy_turns: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
+        self._rested_at: dict[str, float] = {}
+        self._children: queue.LifoQueue[_Child] = queue.LifoQueue()
+        for _ in range(_CHILDREN):
+            self._children.put(_Child())
+
+    def run(self, owner: str, work: Work[T], raw: bytes, *args: Any) -> tuple[T, bytes]:
+        if len(raw) <= _TRIVIAL_BYTES:
+            return work(raw, *args)
+        with self._light_turns[owner]:
+            # A key rests for as long as its last body took, so many light ones do not add up to a heavy one.
+            if (rest := self._rested_at.get(owner, 0) - time.monotonic()) > 0:
+                time.sleep(rest)
+            began = time.monotonic()
+            try:
+                if len(raw) <= LIGHT_BYTES and not has_more_parts(raw, _LIGHT_PARTS):
+                    return work(raw, *args)
+            finally:
+                self._rested_at[owner] = 2 * time.monotonic() - began
+        with self._heavy_turns[owner]:
+            child = self._children.get()
+            try:
+                return child.run(work, raw, args)
+            finally:
+                self._children.put(child)
+
+
+class _Child:
+    """Its process starts when it is first needed, and again if it has died."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+
+    def run(self, work: Work[T], raw: bytes, args: tuple[Any, ...]) -> tuple[T, bytes]:
+        for _ in range(2):
+            with suppress(OSError, EOFError):
+                (refused, result), changed = self._ask((work, args), raw)
+                break
+        else:
+            raise Refusal(503, "gateway_full", "The gateway could not read a body this large.", retry_after=1)
+        if refused:
+            raise Refusal(**refused)
+        return result, changed or raw
+
+    def _ask(self, question: object, raw: bytes) -> tuple[Any, bytes]:
+        process, channel = self._running = self._running or self._start()
+        try:
+            _send(channel, question, raw)
+            return _receive(channel)
+        except BaseException:
+            self._running = None
+            channel.close()
+            process.kill()
+            process.wait()
+            raise
+
+    @staticmethod
+    def _start() -> "tuple[subprocess.Popen[bytes], socket.socket]":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            return subprocess.Popen(python_command(__name__), stdin=theirs.fileno()), ours
+
+
+def _send(channel: socket.socket, value: object, raw: bytes) -> None:
+    small, view = pickle.dumps(value), memoryview(raw)
+    channel.sendall(_SIZES.pack(len(small), len(raw)) + small)
+    for at in range(0, len(raw), _SLICE):
+        if at:
+            let_others_run()
+        channel.sendall(view[at : at + _SLICE])
+
+
+def _receive(channel: socket.socket) -> tuple[Any, bytes]:
+    small, large = _SIZES.unpack(_read(channel, _SIZES.size))
+    return pickle.loads(_read(channel, small)), _read(channel, large)
+
+
+def _read(channel: socket.socket, size: int) -> bytes:
+    whole = io.BytesIO()
+    while (at := whole.tell()) < size:
+        if not whole.write(channel.recv(min(size - at, _SLICE))):
+            raise EOFError
+        if whole.tell() // _SLICE > at // _SLICE:
+            let_others_run()
+    return whole.getvalue()
+
+
+def _answer(channel: socket.socket) -> None:
+    (work, args), raw = _receive(channel)
+    try:
+        result, changed = work(raw, *args)
+    except Refusal as refusal:
+        _send(channel, (vars(refusal), None), b"")
+    else:
+        _send(channel, (None, result), b"" if changed is raw else changed)
+
+
+def main() -> None:
+    # A signal to the whole group leaves the gateway time to finish its requests.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    os.nice(10)
+    with socket.socket(fileno=0) as channel, suppress(EOFError, ConnectionError):
+        channel.setblocking(True)
+        while True:
+            _answer(channel)
+
+
+if __name__ == "__main__":
+    main()
