@@ -11,6 +11,7 @@ from flask import Response, current_app, g, request
 from app.api import sessions
 from app.api.errors import redis_unavailable
 from app.api.gateway import gateway
+from app.api.incoming import admit
 from app.api.settings import is_loopback
 from app.intake.callers import ADMIN, Caller
 from tasks.apikeys import bad_key, find_key, key_digest
@@ -72,14 +73,18 @@ def guard() -> None:
     view = current_app.view_functions.get(request.endpoint or "")
     level = level_of(view, request.path)
     if level == "public":
+        admit(None)
         return
     secret = _presented_key()
-    who = (None if secret else _browser()) or identify(secret, recall=hasattr(view, "only_submits"))
-    g.caller = who
+    browser = None if secret or "HTTP_COOKIE" not in request.environ else signed_in()
+    who = g.caller = browser or identify(secret, recall=hasattr(view, "only_submits"))
     if level == "admin" and who.guest:
         raise Refusal(401, "admin_key_required", "Through a proxy, this route needs the admin key.")
     if level == "admin" and not who.admin:
         raise Refusal(403, "admin_key_required", "This route needs the admin key.")
+    admit(who)
+    if browser and request.method not in ("GET", "HEAD", "OPTIONS"):
+        check_csrf()
 
 
 def is_admin_key(secret: str) -> bool:
@@ -116,14 +121,6 @@ def signed_in() -> Caller | None:
         g.signed_in = sessions.find_session(state.store, token, state.admin_key) if token else None
     found: Caller | None = g.signed_in
     return found
-
-
-def _browser() -> Caller | None:
-    if "HTTP_COOKIE" not in request.environ or (who := signed_in()) is None:
-        return None
-    if request.method not in ("GET", "HEAD", "OPTIONS"):
-        check_csrf()
-    return who
 
 
 def check_csrf() -> None:

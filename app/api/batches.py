@@ -6,7 +6,7 @@ from app.api.access import caller
 from app.api.errors import json_response
 from app.api.files import MOST_UPLOAD_BYTES
 from app.api.gateway import gateway
-from app.api.inputs import form_int, form_text, idempotency_key, query_int, read_form
+from app.api.inputs import form_int, form_text, idempotency_key, query_int, read_form, refuse_others
 from app.api.webhooks import check_webhook
 from app.batches import book
 from app.batches.imports import batch_from_upload
@@ -21,6 +21,7 @@ from tasks.lease import CLOCK_LEASE, lease_holder
 
 blueprint = Blueprint("batches", __name__, url_prefix="/v1/batches")
 
+_IMPORT_FIELDS = ("file", "model", "column", "template", "system", "max_tokens")
 NO_CLOCK = "No clock is running, and batches need one: start `inferq clock`."
 
 
@@ -36,6 +37,8 @@ def create() -> Response:
 @blueprint.post("/import")
 def import_file() -> Response:
     request.max_content_length = MOST_UPLOAD_BYTES
+    given = [name for part in (request.form, request.files) for name, _ in part.items(multi=True)]
+    refuse_others("field", given, _IMPORT_FIELDS)
     return _shown(batch_from_form())
 
 

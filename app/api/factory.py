@@ -20,10 +20,14 @@ from app.api import (
 )
 from app.api.access import guard
 from app.api.errors import handle_errors
+from app.api.forms import Request
 from app.api.gateway import Gateway
 from app.api.hub import Hub
+from app.api.incoming import watch_requests
 from app.api.server import stream_capacity
 from app.api.settings import GatewaySettings
+from app.api.shares import BodyRooms, Places
+from app.api.strict import refuse_the_unknown
 from app.dashboard import site
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
@@ -38,13 +42,24 @@ def create_app(*settings: Any, local_key: str | None = None) -> Flask:
     """
     by_class = {type(each): each for each in settings}
     store = Store(by_class[RedisSettings])
-    own = by_class[GatewaySettings]
-    hub = Hub(store, stream_capacity(own))
+    own, queue = by_class[GatewaySettings], by_class[QueueSettings]
+    capacity = stream_capacity(own)
+    hub = Hub(store, capacity)
     app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
+    app.request_class = Request
     app.extensions["inferq"] = Gateway(
-        own, store, Intake(store, by_class[QueueSettings]), hub, by_class, own.admin_key or local_key
+        settings=own,
+        store=store,
+        intake=Intake(store, queue),
+        hub=hub,
+        all_settings=by_class,
+        admin_key=own.admin_key or local_key,
+        places=Places(capacity),
+        rooms=BodyRooms(queue.max_body, queue.wait_timeout),
     )
+    watch_requests(app)
     app.before_request(guard)
+    app.before_request(refuse_the_unknown)
     handle_errors(app)
     for module in (
         health,

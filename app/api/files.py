@@ -10,6 +10,7 @@ from werkzeug.sansio import multipart
 from app.api.access import caller
 from app.api.errors import json_response
 from app.api.gateway import gateway
+from app.api.incoming import body
 from app.api.inputs import number, query_int
 from app.batches import files
 from app.batches.records import File
@@ -69,6 +70,7 @@ def _events() -> Iterator[multipart.Event]:
     if request.mimetype != "multipart/form-data" or not boundary:
         raise invalid("file", "Send multipart/form-data with the fields `file` and `purpose`.")
     request.max_content_length = MOST_UPLOAD_BYTES
+    body().held_at_once = _FORM_BYTES + files.CHUNK_BYTES
     decoder = multipart.MultipartDecoder(boundary.encode(), _FORM_BYTES, max_parts=_MOST_PARTS)
     try:
         stream = request.stream

@@ -8,6 +8,7 @@ from flask import current_app
 from app.api.hub import Hub
 from app.api.known_keys import KnownKeys
 from app.api.settings import GatewaySettings
+from app.api.shares import BodyRooms, Places
 from app.intake.intake import Intake
 from tasks.store import Store
 
@@ -22,6 +23,8 @@ class Gateway:
     hub: Hub
     all_settings: dict[type, Any]
     admin_key: str | None  # the one that it was given, or else the data folder's
+    places: Places
+    rooms: BodyRooms
     known_keys: KnownKeys = field(default_factory=KnownKeys)
 
     def settings_of(self, cls: type[S]) -> S:

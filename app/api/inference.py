@@ -7,6 +7,7 @@ from app.api.access import caller, only_submits
 from app.api.errors import error_response, json_response
 from app.api.follower import ClientGone, Follower
 from app.api.gateway import Gateway, gateway
+from app.api.incoming import body
 from app.api.inputs import client_socket, engine_headers, idempotency_key, read_body
 from app.api.replies import stream_reply, whole_reply
 from app.intake.orders import Order
@@ -22,6 +23,7 @@ blueprint = Blueprint("inference", __name__)
 def infer() -> Response:
     state = gateway()
     follower = _start(state)
+    body().release()
     try:
         if follower.job.stream:
             response = stream_reply(follower, state.settings.keepalive)

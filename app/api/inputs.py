@@ -1,15 +1,19 @@
 """Reading the current request: its body, its numbers and the headers that matter."""
 
+import io
 import math
 import re
 import socket
+from collections import Counter
+from collections.abc import Collection
 from typing import TypeVar
 
 from flask import request
-from werkzeug.exceptions import RequestEntityTooLarge
 
 from app.api.gateway import gateway
-from app.intake.bodies import as_struct, invalid, parse_object, without_bom
+from app.api.incoming import body
+from app.intake.bodies import MOST_FORM_PARTS, as_struct, invalid, parse_object, without_bom
+from tasks.engine import Json
 from tasks.errors import Refusal
 
 T = TypeVar("T")
@@ -20,28 +24,45 @@ _PASSED_ON = {
 }
 _HEADER_VALUE = re.compile(r"[ -~]{1,1024}")
 _LONGEST_IDEMPOTENCY_KEY = 255
-_FORM_PARTS = 5_000
+_MOST_SETTINGS_BYTES = 1 << 20
+_PIECE = 64 << 10
 
 
 def read_body(most: int | None = None) -> bytes:
     """Whatever its content type says, since `curl -d` calls JSON a form."""
     most = most or gateway().intake.settings.max_body
-    # One more, as a chunked body is silently cut at the limit.
-    request.max_content_length = most + 1
-    try:
-        raw = request.get_data(cache=False)
-    except RequestEntityTooLarge:
-        raw = None
-    except OSError:
-        raise Refusal(400, "incomplete_body", "The body did not arrive whole.") from None
-    if raw is None or len(raw) > most:
-        raise Refusal(413, "body_too_large", f"The body is larger than {most} bytes.")
-    return raw
+    if (request.content_length or 0) > most:
+        raise _too_large(most)
+    # This hands its bytes over without a copy.
+    whole, incoming = io.BytesIO(), body()
+    while not incoming.finished:
+        whole.write(incoming.read(_PIECE))
+        if whole.tell() > most:
+            raise _too_large(most)
+    return whole.getvalue()
 
 
-def read_form(kind: type[T], raw: bytes | None = None) -> T:
-    """A JSON body as a msgspec Struct; by default the request's, of 1 MiB at most."""
-    return as_struct(kind, parse_object(without_bom(read_body(1 << 20)) if raw is None else raw, _FORM_PARTS))
+def _too_large(most: int) -> Refusal:
+    return Refusal(413, "body_too_large", f"The body is larger than {most} bytes.")
+
+
+def read_object(*, optional: bool = False) -> Json:
+    """The JSON body of a route that takes settings, and no prompt."""
+    raw = without_bom(read_body(_MOST_SETTINGS_BYTES))
+    return {} if optional and raw.strip() in (b"", b"null") else parse_object(raw, MOST_FORM_PARTS)
+
+
+def read_form(kind: type[T]) -> T:
+    return as_struct(kind, read_object())
+
+
+def refuse_others(noun: str, given: list[str], known: Collection[str]) -> None:
+    for name, count in Counter(given).items():
+        if name not in known:
+            takes = ", ".join(f"`{each}`" for each in known) or "none"
+            raise invalid(name[:100], f"This route has no {noun} `{name[:100]}`. It takes {takes}.")
+        if count > 1:
+            raise invalid(name, f"`{name}` may be given only once.")
 
 
 def number(name: str, text: str | None, default: float, most: float, *, least: float = 0) -> float:

@@ -9,6 +9,7 @@ from typing import Any
 
 import msgspec
 from flask import Blueprint, Flask, Response, current_app
+from werkzeug.routing import Rule
 
 from app.api.access import PAGES, access, level_of
 from app.api.errors import json_response
@@ -39,9 +40,12 @@ def routes(app: Flask) -> Iterator[tuple[str, Callable[..., Any]]]:
     """Each "METHOD /path/{name}" that is not a page, with its view."""
     for rule in app.url_map.iter_rules():
         if rule.endpoint.partition(".")[0] != PAGES:
-            path = re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule)
             for method in sorted((rule.methods or set()) - {"HEAD", "OPTIONS"}):
-                yield f"{method} {path}", app.view_functions[rule.endpoint]
+                yield route_name(method, rule), app.view_functions[rule.endpoint]
+
+
+def route_name(method: str, rule: Rule) -> str:
+    return method + " " + re.sub(r"<(?:\w+:)?(\w+)>", r"{\1}", rule.rule)
 
 
 @cache

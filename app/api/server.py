@@ -1,16 +1,19 @@
 """Runs the gateway on gunicorn's gevent worker."""
 
 import importlib
+import itertools
 import resource
 import socket
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import gevent
 from gunicorn.app.base import BaseApplication
 from gunicorn.workers.ggevent import GeventWorker
 
+from app.api.client_sockets import Corked, Paced
 from app.api.settings import GatewaySettings
 from tasks.memory import tune_memory
 
@@ -20,62 +23,73 @@ _SPARE_FILES = 64
 # Longer than the 60 s of common load balancers, so that they are the ones to close.
 _IDLE_SECONDS = 75
 _LAST_CHANCE = 0.5
+# When connections run short, one that has been idle this long is closed for a new client.
+_BRIEF_IDLE = 1.0
 # After the drain timeout: the time for open responses to send their error, before gunicorn cuts them.
 _FAREWELL = 3
 # A client that neither sends nor reads for this long, when it should, has gone.
 _STUCK_CLIENT = 120
 
 
-class Corked:
-    """A socket that sends a response's headers with its first bytes, and so wakes the client only once."""
-
-    def __init__(self, sock: socket.socket) -> None:
-        self._sock = sock
-        self._head: bytes | None = None
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._sock, name)
-
-    def sendall(self, data: bytes) -> None:
-        if self._head is None and not data.startswith(b"HTTP/1.1 1"):
-            self._head = data
-        elif self._head:
-            head, self._head = self._head, b""
-            self._sock.sendall(head + data)
-        else:
-            self._sock.sendall(data)
-
-    def flush(self) -> None:
-        if self._head:
-            self.sendall(b"")
-
-
 class Worker(GeventWorker):  # type: ignore[misc]
-    """Stops better than gunicorn's own, which waits out its graceful time for idle connections and then cuts
-    open responses. Behind some proxies a cut stream looks finished, so they end with an error event here.
+    """Keeps room for new clients, and stops better than gunicorn's own.
+
+    That one waits out its graceful time for idle connections and then cuts open responses. Behind some
+    proxies a cut stream looks finished, so they end with an error event here.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._idle: dict[Any, gevent.Timeout] = {}
+        self._idle: dict[Any, tuple[gevent.Timeout, float]] = {}  # by greenlet, longest idle first
+        self._connections = 0
+        most = self.worker_connections
+        self._comfortable = most - min(_SPARE_CONNECTIONS // 2, most // 20)
+        self._making_room: Any = None
+
+    def handle(self, listener: Any, client: socket.socket, addr: Any) -> None:
+        self._connections += 1
+        if self._connections > self._comfortable and not self._making_room:
+            self._making_room = gevent.spawn(self._make_room)
+        try:
+            super().handle(listener, Paced(client), addr)
+        finally:
+            self._connections -= 1
 
     @contextmanager
     def timeout_ctx(self) -> Iterator[None]:
         me = gevent.getcurrent()
         seconds = self.cfg.keepalive if self.alive else _LAST_CHANCE
-        with gevent.Timeout(seconds, False) as self._idle[me]:  # type: ignore[arg-type]
+        with gevent.Timeout(seconds, False) as timeout:  # type: ignore[arg-type]
+            self._idle[me] = timeout, time.monotonic()
             try:
                 yield
             finally:
                 del self._idle[me]
 
-    def handle_request(self, listener_name: Any, req: Any, sock: socket.socket, addr: Any) -> None:
+    def handle_request(self, listener_name: Any, req: Any, sock: Any, addr: Any) -> None:
         sock.settimeout(_STUCK_CLIENT)
-        corked = Corked(sock)
+        corked = Corked(sock, req)
+        if self._connections > self._comfortable:
+            req.force_close()
         try:
             super().handle_request(listener_name, req, corked, addr)
         finally:
             corked.flush()
+            sock.turn_began = None
+            if corked.unread:
+                self._hear_out(sock)
+
+    def _hear_out(self, sock: socket.socket) -> None:
+        """Closing a socket with bytes unread resets it, and the client would lose the response."""
+        with self.timeout_ctx(), suppress(OSError):
+            sock.shutdown(socket.SHUT_WR)
+            while sock.recv(1 << 20):
+                pass
+
+    def _make_room(self) -> None:
+        while (excess := self._connections - self._comfortable) > 0:
+            self._close_idle(excess, _BRIEF_IDLE)
+            gevent.sleep(0.02)
 
     def handle_exit(self, sig: int, frame: Any) -> None:
         super().handle_exit(sig, frame)
@@ -85,12 +99,12 @@ class Worker(GeventWorker):  # type: ignore[misc]
     def _end_responses(self) -> None:
         self.wsgi.extensions["inferq"].hub.stop()
 
-    def _close_idle(self) -> None:
+    def _close_idle(self, most: int | None = None, idle_for: float = 0) -> None:
         def expire(waiter: Any) -> None:
-            if waiter in self._idle:
-                waiter.throw(self._idle[waiter])
+            if waiter in self._idle and time.monotonic() - self._idle[waiter][1] >= idle_for:
+                waiter.throw(self._idle[waiter][0])
 
-        for waiter in list(self._idle):
+        for waiter in list(itertools.islice(self._idle, most)):
             gevent.get_hub().loop.run_callback(expire, waiter)
 
 
@@ -111,7 +125,13 @@ class _Server(BaseApplication):  # type: ignore[misc]
 
 
 def stream_capacity(settings: GatewaySettings) -> int:
-    """Raise the limit on open files as far as needed, and say how many open responses fit under it."""
+    """How many requests may be open. Some connections are left for /health and for refusals."""
+    most = _connection_capacity(settings)
+    return min(settings.max_streams, max(most - _SPARE_CONNECTIONS, most * 9 // 10))
+
+
+def _connection_capacity(settings: GatewaySettings) -> int:
+    """Raises the limit on open files as far as needed, and says how many connections fit under it."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = settings.max_streams + _SPARE_CONNECTIONS + _SPARE_FILES
     for limit in (wanted, hard, 10240):  # the last is macOS's own ceiling
@@ -121,9 +141,7 @@ def stream_capacity(settings: GatewaySettings) -> int:
                 soft = limit
             except (ValueError, OSError):
                 continue
-    if soft == resource.RLIM_INFINITY or soft >= wanted:
-        return settings.max_streams
-    return min(settings.max_streams, (soft - _SPARE_FILES) * 9 // 10)
+    return (wanted if soft == resource.RLIM_INFINITY else min(soft, wanted)) - _SPARE_FILES
 
 
 def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
@@ -133,7 +151,7 @@ def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
         "bind": f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}",
         "workers": settings.processes,
         "worker_class": f"{__name__}.Worker",
-        "worker_connections": stream_capacity(settings) + _SPARE_CONNECTIONS,
+        "worker_connections": _connection_capacity(settings),
         "backlog": 4096,
         "sendfile": False,  # it would overtake the corked headers
         "keepalive": _IDLE_SECONDS,

@@ -54,7 +54,7 @@ def form() -> Response:
 @blueprint.post("/")
 @access("key")
 def send() -> Response:
-    previous = None
+    previous, values = None, request.form.to_dict()
     try:
         if request.form.get("previous"):
             previous = visible_job(request.form["previous"])
@@ -71,7 +71,7 @@ def send() -> Response:
         )
         return see(f"/jobs/{accept(gateway(), order).job.id}#latest")
     except Refusal as error:
-        return _page(previous, request.form.to_dict(), error)
+        return _page(previous, values, error)
 
 
 @blueprint.get("/jobs/<job_id>")

@@ -13,8 +13,8 @@ from app.api import sessions
 from app.api.access import signed_in
 from app.api.errors import as_refusal
 from app.api.gateway import gateway
-from app.api.inputs import read_form
 from app.insight.status import Status, read_status
+from app.intake.bodies import as_struct
 from tasks.errors import Refusal
 
 T = TypeVar("T")
@@ -92,4 +92,4 @@ def here(**changes: object) -> str:
 
 def form_struct(kind: type[T], fields: Mapping[str, object]) -> T:
     """Checked just as the JSON route's body is."""
-    return read_form(kind, msgspec.json.encode(fields))
+    return as_struct(kind, msgspec.json.decode(msgspec.json.encode(fields)))

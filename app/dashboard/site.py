@@ -11,6 +11,8 @@ from flask.blueprints import BlueprintSetupState
 
 from app.api.access import PAGES, access
 from app.api.errors import as_refusal, error_response
+from app.api.forms import MOST_FORM_BYTES
+from app.api.shares import BodyRooms
 from app.batches.settings import MOST_FILE_BYTES
 from app.dashboard import batches, chat, jobs, keys, nodes, overview, scaling, signin
 from app.dashboard.page import here, render, see
@@ -23,7 +25,12 @@ for module in (signin, chat, batches, overview, nodes, jobs, keys, scaling):
     blueprint.register_blueprint(module.blueprint)
 
 _ASSETS = Path(__file__).with_name("assets")
-_MOST_FORM_BYTES = 4 << 20
+# Anybody may send the last two.
+_MOST_BYTES = {
+    batches.UPLOAD: MOST_FORM_BYTES + MOST_FILE_BYTES,
+    "pages.signin.sign_in": BodyRooms.FREE,
+    "pages.signin.sign_out": BodyRooms.FREE,
+}
 _HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
@@ -47,8 +54,8 @@ def _prepare_templates(state: BlueprintSetupState) -> None:
 @blueprint.url_value_preprocessor
 def _limit_forms(endpoint: str | None, values: dict[str, Any] | None) -> None:
     """This hook runs before the access check, which may read the form."""
-    request.max_form_memory_size = _MOST_FORM_BYTES
-    request.max_content_length = _MOST_FORM_BYTES + (MOST_FILE_BYTES if endpoint == batches.UPLOAD else 0)
+    request.max_form_memory_size = MOST_FORM_BYTES
+    request.max_content_length = _MOST_BYTES.get(endpoint or "", MOST_FORM_BYTES)
 
 
 @blueprint.before_request

@@ -3,6 +3,7 @@
 import codecs
 import re
 from typing import Any, TypeVar
+from urllib.parse import parse_qsl
 
 import msgspec
 
@@ -16,6 +17,7 @@ MOST_DEPTH = 100
 # Each costs time and memory here and in a worker. OpenAI's largest embedding request has 300,000 token ids.
 MOST_PARTS = 500_000
 MOST_CHOICES = 1024
+MOST_FORM_PARTS = 5_000
 
 _PROMPT_FIELD = {
     CHAT: "messages",
@@ -72,6 +74,14 @@ def parse_object(raw: bytes, most_parts: int = MOST_PARTS) -> Json:
     if _count(raw, b"[") + _count(raw, b"{") > MOST_DEPTH and _deeper_than(value, MOST_DEPTH):
         raise too_deep
     return value
+
+
+def parse_fields(raw: bytes) -> tuple[list[tuple[str, str]], bytes]:
+    """A browser's form, and `raw` again."""
+    try:
+        return parse_qsl(raw.decode(errors="replace"), True, max_num_fields=MOST_FORM_PARTS), raw
+    except ValueError:
+        raise Refusal(400, "too_many_parts", f"The form has more than {MOST_FORM_PARTS:,} fields.") from None
 
 
 def as_struct(kind: type[T], value: Json) -> T:

@@ -1,14 +1,13 @@
 """Makes a job of a request and queues it."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 import msgspec
 import redis
 
 from app.intake.callers import Caller
-from app.intake.offload import LIGHT_BYTES, Offload
+from app.intake.offload import Offload
 from app.intake.orders import Order as Order
 from app.intake.orders import digest, examine
 from app.intake.settings import QueueSettings
@@ -19,7 +18,6 @@ from tasks.errors import Refusal
 from tasks.jobs import Accepted, Submission
 from tasks.records import Job, Kind, Priority, Rules
 from tasks.store import Store, ms
-from tasks.turns import Turns
 
 _USUAL_CLASS: dict[Kind, Priority] = {"request": "interactive", "job": "normal", "batch": "batch"}
 
@@ -31,16 +29,13 @@ class Intake:
         self.durability = Durability(store, settings.durability)
         self._rules = _rules(settings)
         self.offload = Offload()
-        # Large bodies leave the process's other connections to Redis free.
-        self._large_turn = Turns(1)
 
     def submit(self, order: Order, gateway: str | None = None) -> Accepted:
         return self.submit_prepared(self.prepare(order), gateway)
 
     def submit_prepared(self, submission: Submission, gateway: str | None = None) -> Accepted:
         """`gateway` is the web process that is to be sent the job's frames."""
-        with self._large_turn if len(submission.body) > LIGHT_BYTES else nullcontext():
-            (outcome,) = self.submit_all([submission], gateway)
+        (outcome,) = self.submit_all([submission], gateway)
         if isinstance(outcome, Refusal):
             raise outcome
         return outcome

@@ -28,7 +28,7 @@ T = TypeVar("T")
 Work = Callable[..., tuple[T, bytes]]
 
 # A light body takes a few milliseconds at worst, and a trivial one a tenth of that.
-LIGHT_BYTES, _LIGHT_PARTS, _TRIVIAL_BYTES = 1 << 20, 8_000, 4 << 10
+_LIGHT_BYTES, _LIGHT_PARTS, _TRIVIAL_BYTES = 1 << 20, 8_000, 4 << 10
 # A key uses one at a time, so another is free for the others.
 _CHILDREN = 2
 _SLICE = 512 << 10
@@ -49,7 +49,9 @@ class Offload:
         for _ in range(_CHILDREN):
             self._children.put(_Child())
 
-    def run(self, owner: str, work: Work[T], raw: bytes, *args: Any) -> tuple[T, bytes]:
+    def run(
+        self, owner: str, work: Work[T], raw: bytes, *args: Any, light_bytes: int = _LIGHT_BYTES
+    ) -> tuple[T, bytes]:
         if len(raw) <= _TRIVIAL_BYTES:
             return work(raw, *args)
         with self._light_turns[owner]:
@@ -58,7 +60,7 @@ class Offload:
                 time.sleep(rest)
             began = time.monotonic()
             try:
-                if len(raw) <= LIGHT_BYTES and not has_more_parts(raw, _LIGHT_PARTS):
+                if len(raw) <= light_bytes and not has_more_parts(raw, _LIGHT_PARTS):
                     return work(raw, *args)
             finally:
                 self._rested_at[owner] = 2 * time.monotonic() - began

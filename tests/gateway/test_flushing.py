@@ -3,7 +3,7 @@
 import socket
 import time
 
-from app.api.server import Corked
+from app.api.client_sockets import Corked
 from tests.cluster import chat_body
 from workers.reporter import gather_time
 

@@ -85,3 +85,34 @@ def test_bad_queries_and_unknown_jobs(web):
         assert web.get("/v1/jobs" + path).status_code == 400
     for path in ("/nothing", "/nothing/events"):
         assert web.get("/v1/jobs" + path).status_code == 404
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "body", "param"),
+    [
+        ("GET", "/v1/jobs?user=nobody", None, "user"),
+        ("GET", "/v1/jobs?status=failed&status=expired", None, "status"),
+        ("GET", "/v1/jobs/{job}?timeout=5", None, "timeout"),
+        ("POST", "/v1/jobs/{job}/retry", {"model": "v2"}, "model"),
+        ("POST", "/v1/jobs/{job}/cancel", {"reason": "late"}, "reason"),
+        ("POST", "/v1/jobs?priority=batch", {"endpoint": CHAT, "body": chat_body()}, "priority"),
+        ("POST", "/v1/webhooks/secret", {"secret": "mine"}, "secret"),
+        ("GET", "/admin/api/usage?model=sim", None, "model"),
+        ("DELETE", "/admin/api/models/sim?force=1", None, "force"),
+    ],
+)
+def test_inferqs_own_routes_name_what_they_do_not_understand(web, method, path, body, param):
+    response = web.request(method, path.format(job=web.result(web.submit())["id"]), json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_an_import_names_an_unknown_field(web):
+    response = web.post("/v1/batches/import", data={"temperature": 0}, files={"file": ("in.txt", "Hello")})
+    assert response.json()["error"]["param"] == "temperature"
+
+
+def test_an_empty_body_passes_and_other_apis_routes_stay_tolerant(web):
+    assert web.post(f"/v1/jobs/{web.result(web.submit())['id']}/retry", json={}).ok
+    assert web.post("/v1/messages?beta=true", json=chat_body(max_tokens=1)).ok
+    for path in ("/v1/models", "/v1/batches", "/v1/files", "/workers", "/health", "/metrics", "/admin"):
+        assert web.get(path + "?api-version=1").ok

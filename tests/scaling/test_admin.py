@@ -86,7 +86,7 @@ def test_the_routes(web):
     call("PUT", "policies/org/a", {"policy": "round_robin"})
     assert call("GET", "models")["data"][0]["policies"]["mixed"] == "round_robin"
     for method, pinned in [("PUT", 2), ("DELETE", None)]:
-        call(method, "scaling/org/a", {"counts": {"mixed": 2}})
+        call(method, "scaling/org/a", pinned and {"counts": {"mixed": pinned}})
         assert call("GET", "scaling")["models"][0]["pools"][0]["pinned"] == pinned
     assert call("GET", "decisions?model=org/a&limit=5") == {"data": []}
     call("DELETE", "aliases/chat")

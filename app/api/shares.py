@@ -1,0 +1,75 @@
+"""What the keys share in one web process: places for open requests, and memory for the bodies coming in."""
+
+import math
+import threading
+from collections import Counter, defaultdict
+
+import gevent
+
+from tasks.errors import Refusal
+from tasks.turns import Turns
+
+
+class Places:
+    """One key may have nine tenths of them. Of the last tenth, a key gets no more than it leaves free."""
+
+    def __init__(self, capacity: int) -> None:
+        self._free, self._last = capacity, math.ceil(capacity / 10)
+        self._held: Counter[str] = Counter()
+
+    def check_free(self) -> None:
+        if self._free <= 0:
+            text = "This gateway has as many open requests as it can hold."
+            raise Refusal(503, "gateway_full", text, retry_after=1)
+
+    def check_share(self, owner: str) -> None:
+        if self._free <= min(self._last, held := self._held[owner]):
+            text = f"This key has {held} requests open, and the gateway's last places are kept for others."
+            raise Refusal(429, "too_many_open", text, retry_after=1)
+
+    def take(self, owner: str) -> None:
+        self._held[owner] += 1
+        self._free -= 1
+
+    def give_back(self, owner: str) -> None:
+        self._held[owner] -= 1
+        self._free += 1
+
+
+class Room:
+    """`total` bytes, of which one key has `each` at most. Whoever waits for some leaves its body unread."""
+
+    def __init__(self, total: int, each: int, patience: float) -> None:
+        self._free, self._each, self._patience = total, each, patience
+        self._held: Counter[str] = Counter()
+        self._lines: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
+        self._freed = threading.Condition()
+
+    def take(self, owner: str, size: int) -> None:
+        with gevent.Timeout(self._patience, False), self._lines[owner], self._freed:  # type: ignore[arg-type]
+            self._freed.wait_for(lambda: size <= min(self._free, self._each - self._held[owner]))
+            self._held[owner] += size
+            self._free -= size
+            return
+        if self._held[owner]:
+            text = f"This key's earlier uploads have not ended in {self._patience:g} s. Send fewer at once."
+            raise Refusal(429, "too_many_uploads", text, retry_after=1)
+        raise Refusal(503, "gateway_full", "This gateway has as many uploads as it can hold.", retry_after=1)
+
+    def give_back(self, owner: str, size: int) -> None:
+        with self._freed:
+            self._held[owner] -= size
+            self._free += size
+            self._freed.notify_all()
+
+
+class BodyRooms:
+    """Small bodies have a room of their own, so that they never wait for large ones."""
+
+    FREE = 16 << 10  # a body of this size needs no room: its socket holds more
+    SMALL = 1 << 20
+
+    def __init__(self, max_body: int, patience: float) -> None:
+        self.largest = max(max_body, 4 * self.SMALL)
+        self.small = Room(96 * self.SMALL, 16 * self.SMALL, patience)
+        self.large = Room(6 * self.largest, 2 * self.largest, patience)
