@@ -2,7 +2,10 @@
 
 import os
 import random
+import time
 from collections import Counter
+from contextlib import suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -14,15 +17,9 @@ from redis.retry import Retry
 from tasks.datadir import data_dir, redis_socket
 from tasks.errors import SetupError
 from tasks.settings import RedisSettings
-from tasks.sockets import is_quiet
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
-
-
-class _Pool(redis.BlockingConnectionPool):
-    def ensure_connection(self, connection: Any) -> None:
-        if connection._sock is None or not is_quiet(connection._sock):
-            super().ensure_connection(connection)
+_CHECK_EVERY = 1.0
 
 
 def redis_url(settings: RedisSettings) -> str:
@@ -50,7 +47,6 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         # A silent retry would lose a popped message. Callers retry, and know what is safe.
         "retry": Retry(NoBackoff(), 0),
         "protocol": 2,
-        "client_name": f"inferq:{settings.namespace}:{os.getpid()}",
     }
     if scheme.startswith("rediss"):
         if settings.redis_ca and not os.path.isfile(settings.redis_ca):
@@ -70,7 +66,32 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         raise SetupError(
             "The Redis URL cannot be read. Check its port and options, and percent-encode its password."
         ) from None
-    return _Pool(max_connections=size, timeout=10, **options)  # type: ignore[no-untyped-call]
+    options["connection_class"] = _seldom_checked(options.get("connection_class", redis.Connection))
+    options["redis_connect_func"] = partial(_greet, name=f"inferq:{settings.namespace}:{os.getpid()}")
+    return redis.BlockingConnectionPool(max_connections=size, timeout=10, **options)  # type: ignore[no-untyped-call]
+
+
+def _greet(connection: Any, name: str) -> None:
+    connection.on_connect()
+    # The name only helps people and `inferq doctor`. Some services and ACLs refuse the command.
+    with suppress(redis.ResponseError):
+        connection.send_command("CLIENT", "SETNAME", name)
+        connection.read_response()
+
+
+def _seldom_checked(base: Any) -> Any:
+    class SeldomChecked(base):  # type: ignore[misc]
+        """A pool checks each connection that it hands out, which under gevent costs as much as a request."""
+
+        checked_at = -_CHECK_EVERY
+
+        def can_read(self, timeout: float = 0) -> bool:
+            if not timeout and time.monotonic() - self.checked_at < _CHECK_EVERY:
+                return False
+            self.checked_at = time.monotonic()
+            return bool(super().can_read(timeout))
+
+    return SeldomChecked
 
 
 def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
@@ -100,20 +121,22 @@ def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:
         finally:
             sentinel.disconnect()
 
+    def find_master() -> tuple[str, int]:
+        # Any may be out of date, so they take turns; but a silent one costs a timeout, and goes last.
+        for address in sorted(addresses, key=lambda each: (failures[each], random.random())):
+            try:
+                if found := ask(*address):
+                    return found[0].decode(), int(found[1])
+            except redis.RedisError:
+                failures[address] += 1
+        raise redis.ConnectionError(f"no Sentinel knows the master {master!r}")
+
     class MasterConnection(base):  # type: ignore[misc]
         """Asks afresh on each connect. redis-py's Sentinel pool cannot be bounded, and keeps connections."""
 
-        def _connect(self) -> Any:
-            # Any may be out of date, so they take turns; but a silent one costs a timeout, and goes last.
-            for address in sorted(addresses, key=lambda each: (failures[each], random.random())):
-                try:
-                    found = ask(*address)
-                except redis.RedisError:
-                    failures[address] += 1
-                    continue
-                if found:
-                    self.host, self.port = found[0].decode(), int(found[1])
-                    return super()._connect()
-            raise redis.ConnectionError(f"no Sentinel knows the master {master!r}")
+        def connect_check_health(self, *args: Any, **kwargs: Any) -> None:
+            if not self.is_connected:
+                self.host, self.port = find_master()
+            super().connect_check_health(*args, **kwargs)
 
     return {"connection_class": MasterConnection, "db": int(db or 0), **login}

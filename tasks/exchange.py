@@ -13,6 +13,11 @@ from tasks.scripts import scripts
 
 Command = Sequence[Any]
 
+# A socket's timeout bounds one whole send, so much is sent in slices.
+_SLICE = 64 << 10
+# What has been sent may still be in buffers on the way. So many bytes of it earn a reply one more timeout.
+_BYTES_A_TIMEOUT, _MOST_BUFFERED = 256 << 10, 4 << 20
+
 
 class ScriptCall(NamedTuple):
     name: str
@@ -60,11 +65,11 @@ class Exchange:
     def _send(self, connection: Any, commands: Commands) -> list[Any]:
         """An error reply is returned, so that those after it are read too."""
         packed = [hiredis.pack_command(self._words(each)) for each in commands]
-        connection.send_packed_command([b"".join(packed)], check_health=False)
+        connection.send_packed_command(_slices(b"".join(packed)), check_health=False)
         replies = []
-        for _ in packed:
+        for command in packed:
             try:
-                replies.append(connection.read_response())
+                replies.append(_reply(connection, len(command)))
             except redis.ResponseError as error:
                 replies.append(error)
         return replies
@@ -76,6 +81,20 @@ class Exchange:
         if self._functions:
             return (b"FCALL", scripts().function(call.name), *given)
         return (b"EVALSHA", scripts().plain(call.name).sha, *given)
+
+
+def _slices(data: bytes) -> list[bytes] | list[memoryview]:
+    if len(data) <= _SLICE:
+        return [data]
+    view = memoryview(data)
+    return [view[at : at + _SLICE] for at in range(0, len(data), _SLICE)]
+
+
+def _reply(connection: Any, sent: int) -> Any:
+    if sent <= _SLICE:
+        return connection.read_response()
+    timeouts = 1 + min(sent, _MOST_BUFFERED) / _BYTES_A_TIMEOUT
+    return connection.read_response(timeout=connection.socket_timeout * timeouts)
 
 
 def layout_error(found: str) -> SetupError:

@@ -84,7 +84,12 @@ class Store:
     def _on_a_connection(self, commands: Commands) -> list[Any]:
         connection = self._pool.get_connection()
         try:
-            return self._exchange(connection, commands)
+            try:
+                return self._exchange(connection, commands)
+            except redis.ConnectionError:
+                # Redis may have closed this connection while it was idle, which is no outage.
+                connection.disconnect()
+                return self._exchange(connection, commands)
         except BaseException as error:
             # Replies may be left unread, or this server may have become a replica.
             if isinstance(error, OUTAGES) or not isinstance(error, redis.ResponseError):

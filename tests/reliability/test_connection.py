@@ -1,4 +1,4 @@
-"""TLS, and URLs that cannot be used."""
+"""TLS, ACLs, closed connections, and URLs that cannot be used."""
 
 import subprocess
 
@@ -53,6 +53,24 @@ def test_a_self_signed_certificate_needs_the_explicit_setting(tmp_path):
         store = open_store(RedisSettings(redis_url=url, redis_insecure=True))
         assert store.run("lease", name="any", holder="me", ttl=1000)
         store.close()
+
+
+def test_every_process_starts_where_connections_cannot_be_named(tmp_path):
+    user = ("--user", "app", "on", ">secret", "~*", "&*", "+@all", "-client")
+    with RedisServer(tmp_path, *user) as server:
+        settings = RedisSettings(redis_url=server.url.replace("//", "//app:secret@"))
+        with Cluster(settings, tmp_path) as cluster:
+            web, clock = cluster.web(wait=False), cluster.clock()
+            cluster.worker(cluster.sim())
+            Reading(web.wait()).assert_ordinary()
+            until(lambda: "clock.leading" in clock.log)
+
+
+def test_a_connection_that_redis_closed_is_no_outage(store, redis_server):
+    for _ in range(3):
+        (own,) = store.execute(("CLIENT", "ID"))
+        assert redis_server.client.client_kill_filter(_id=own) == 1
+    assert not store.away
 
 
 @pytest.mark.parametrize(

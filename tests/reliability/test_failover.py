@@ -72,7 +72,7 @@ def test_a_failover_that_rolls_the_log_back_is_replayed(exits, tmp_path, tmp_pat
     master.kill()
     sentinel.sentinel_set("main", "failover-timeout", 3000)
     sentinel.sentinel_set("main", "down-after-milliseconds", 500)
-    until(lambda: replica.client.info("replication")["role"] == "master")
+    until(lambda: sentinel.sentinel_get_master_addr_by_name("main", return_responses=True)[1] == replica.port)
     assert not replica.client.exists(cluster.store.key("log", reading.id))
     sim.release()
     reading.assert_ordinary()
