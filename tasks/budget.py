@@ -1,54 +1,164 @@
-"""Admits new work only while Redis has room left for the work that it has already taken."""
+"""Admits new work only while Redis has room for its answer, and shares that room out between keys.
+
+A holder is one key's plain requests, or its /v1/jobs jobs. lua/lib/holdings.lua counts what each holds.
+"""
 
 import time
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
 
+from tasks.answer_size import expected_bytes
+from tasks.batcher import Batcher
 from tasks.errors import Refusal
 from tasks.jobs import Submission
 from tasks.store import Store
 
 _FRESH_FOR = 0.5
-# Gateways do not see what the others admit between readings, so each reads again after this much.
-_UNSEEN_BYTES = 256 << 10
+# Gateways do not see what the others admit between readings, so each reads again after so many bytes,
+# or after this share of the room if that is more.
+_UNSEEN_BYTES, _UNSEEN_SHARE = 256 << 10, 1 / 64
 # A job's record, its index entries and the start of its log.
 JOB_OVERHEAD = 4096
+# A holder may hold so many times what is still free. So it never takes the last of the room, and the one
+# that holds most is the first to be turned away.
+_TIMES_THE_ROOM = 8
+# When answers have outgrown the limit, light users' plain requests still get this share of it on top.
+_OVERDRAFT = 0.1
+# An answer's size is a guess, so no guess keeps a job out of an empty Redis.
+_LARGEST_RESERVE = 0.25
+_SHED_ABOVE = 0.25
+_NEWCOMER = "request:"
+
+
+@dataclass
+class _Reading:
+    limit: int = 0
+    room: int = 0
+    at: float = -_FRESH_FOR
+    admitted: int = 0  # by this process, since
+    held: Counter[str] = field(default_factory=Counter)  # read only when the room is tight
+
+    def admits(self, holder: str, size: int) -> bool:
+        left = self.room - self.admitted - size
+        return self.held[holder] <= _TIMES_THE_ROOM * left or self.overdraft_fits(holder, size)
+
+    def overdraft_fits(self, holder: str, size: int) -> bool:
+        """Only where others' jobs are what fills Redis."""
+        overdraft = self.limit * _OVERDRAFT
+        light = sum(held for name, held in self.held.items() if _is_plain(name) and held <= overdraft)
+        return (
+            _is_plain(holder)
+            and self.held.total() - light >= overdraft
+            and self.held[holder] <= overdraft - light - size
+        )
 
 
 class Budget:
     def __init__(self, store: Store, limit: int | None = None) -> None:
         self._store, self._limit = store, limit
-        self._room = self._admitted = 0
-        self._read_at = -_FRESH_FOR
+        self._reading = _Reading()
+        self._read: Batcher[int, None] = Batcher(self._read_for)
 
-    def room(self) -> int:
-        """Bytes left of the limit: by default 80% of `maxmemory`, or half of the machine's memory."""
-        memory = dict(
-            line.split(b":", 1)
-            for line in self._store.execute(("INFO", "memory"))[0].splitlines()
-            if b":" in line
-        )
-        most = int(memory.get(b"maxmemory", 0)) * 4 // 5
-        limit = self._limit or most or int(memory.get(b"total_system_memory", 2 << 30)) // 2
-        # As Redis itself counts: without what waits for the disk or a replica.
-        used = int(memory[b"used_memory"]) - int(memory.get(b"mem_not_counted_for_evict", 0))
-        self._room = min(limit, most or limit) - used
-        self._admitted, self._read_at = 0, time.monotonic()
-        return self._room
+    def room(self, without: float = 0) -> int:
+        """Bytes left of the limit, less the answers to come, and `without` a share of the limit."""
+        reading = self._measure()
+        return reading.room - int(reading.limit * without)
+
+    def has_room(self) -> bool:
+        """Whether a short plain request would be admitted, from a key that holds nothing."""
+        return self._reading_for(_NEWCOMER, JOB_OVERHEAD).admits(_NEWCOMER, JOB_OVERHEAD)
 
     def admit_jobs(self, submissions: Sequence[Submission]) -> None:
-        self.admit(sum(len(each.body) + JOB_OVERHEAD for each in submissions))
+        """Raises a Refusal, or notes on each job what it is to hold."""
+        # A batch has a window of its own, and its results move to files, which have a quota.
+        if lines := [each for each in submissions if each.job.kind == "batch"]:
+            self.admit(sum(len(each.body) + JOB_OVERHEAD for each in lines))
+        for each in submissions:
+            if (job := each.job).kind != "batch":
+                largest = int((self._reading.limit or self._measure().limit) * _LARGEST_RESERVE)
+                job.body_bytes = len(each.body) + JOB_OVERHEAD
+                job.reserved = max(1, min(expected_bytes(job, each.body), largest))
+                size, holder = job.body_bytes + job.reserved, f"{job.kind}:{job.owner}"
+                self.admit(size, holder)
+                each.may_overdraw = partial(self._may_overdraw, size, holder)
 
-    def admit(self, size: int) -> None:
-        # What was admitted is an estimate, and may have left again, so it is no ground for a refusal.
-        most = min(_UNSEEN_BYTES, self._room) if self._admitted else _UNSEEN_BYTES
-        if time.monotonic() - self._read_at > _FRESH_FOR or self._admitted + size > most:
-            self.room()
-        if self._admitted + size > self._room:
-            raise redis_full()
-        self._admitted += size
+    def admit(self, size: int, holder: str = "") -> None:
+        reading = self._reading_for(holder, size)
+        if not reading.admits(holder, size):
+            raise _over_its_share() if size <= reading.room else redis_full()
+        reading.admitted += size
+        if holder:
+            reading.held[holder] += size
+
+    def _may_overdraw(self, size: int, holder: str) -> bool:
+        """Redis has refused the body, so the last reading may be out of date."""
+        self._read(size)
+        return self._reading.overdraft_fits(holder, size)
+
+    def _reading_for(self, holder: str, size: int) -> _Reading:
+        reading = self._reading
+        if (
+            time.monotonic() - reading.at > _FRESH_FOR
+            or reading.admitted + size > max(_UNSEEN_BYTES, reading.room * _UNSEEN_SHARE)
+            # What was admitted is an estimate, and may have left again, so it is no ground for a refusal.
+            or (reading.admitted and not reading.admits(holder, size))
+        ):
+            self._read(size)
+        return self._reading
+
+    def _read_for(self, sizes: Sequence[int]) -> list[None]:
+        """One reading serves all who wait for it."""
+        reading = self._measure()
+        if _is_tight(reading, sum(sizes) + _UNSEEN_BYTES):
+            reading.held = self._holdings()
+            if _is_tight(reading, 0):
+                # Nobody holds the summaries of past jobs, yet they alone can fill a small Redis.
+                unheld = reading.limit - reading.room - reading.held.total()
+                if self._store.run("shed", summaries=unheld > reading.limit * _SHED_ABOVE):
+                    reading.room = self._measure().room
+        self._reading = reading
+        return [None] * len(sizes)
+
+    def _measure(self) -> _Reading:
+        """The limit is by default 80% of `maxmemory`, or half of the machine's memory."""
+        info, reserved = self._store.execute(
+            ("INFO", "memory"), ("HGET", self._store.key("held"), "reserved")
+        )
+        memory = dict(line.split(b":", 1) for line in info.splitlines() if b":" in line)
+        most = int(memory.get(b"maxmemory", 0)) * 4 // 5
+        limit = self._limit or most or int(memory.get(b"total_system_memory", 2 << 30)) // 2
+        limit = min(limit, most or limit)
+        # As Redis itself counts: without what waits for the disk or a replica.
+        used = int(memory[b"used_memory"]) - int(memory.get(b"mem_not_counted_for_evict", 0))
+        return _Reading(limit, limit - used - int(reserved or 0), time.monotonic())
+
+    def _holdings(self) -> Counter[str]:
+        store, held = self._store, Counter[str]()
+        (kept,) = store.execute(("ZRANGE", store.key("kept"), 0, -1))
+        for fields in store.execute(*(("HGETALL", key) for key in (store.key("held"), *kept))):
+            for name, size in zip(fields[::2], fields[1::2], strict=True):
+                held[name.decode()] += int(size)
+        del held["reserved"]
+        return held
+
+
+def _is_plain(holder: str) -> bool:
+    return holder.startswith("request:")
+
+
+def _is_tight(reading: _Reading, coming: int) -> bool:
+    """Whether a holder could be over its share, if it held all that is in use."""
+    return reading.limit - reading.room > _TIMES_THE_ROOM * (reading.room - coming)
 
 
 def redis_full() -> Refusal:
     return Refusal(
         503, "redis_full", "Redis has no room for new work until earlier jobs leave it.", retry_after=5
     )
+
+
+def _over_its_share() -> Refusal:
+    text = "Redis is nearly full, and this key's jobs hold their share of it. Wait until some have left it."
+    return Refusal(503, "redis_full", text, retry_after=5)

@@ -2,9 +2,9 @@
 
 import os
 import random
-import time
 from collections import Counter
 from contextlib import suppress
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -19,7 +19,7 @@ from tasks.errors import SetupError
 from tasks.settings import RedisSettings
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
-_CHECK_EVERY = 1.0
+_checking = ContextVar("checking", default=True)
 
 
 def redis_url(settings: RedisSettings) -> str:
@@ -66,7 +66,7 @@ def connection_pool(settings: RedisSettings, size: int) -> redis.BlockingConnect
         raise SetupError(
             "The Redis URL cannot be read. Check its port and options, and percent-encode its password."
         ) from None
-    options["connection_class"] = _seldom_checked(options.get("connection_class", redis.Connection))
+    options["connection_class"] = _with_optional_check(options.get("connection_class", redis.Connection))
     options["redis_connect_func"] = partial(_greet, name=f"inferq:{settings.namespace}:{os.getpid()}")
     return redis.BlockingConnectionPool(max_connections=size, timeout=10, **options)  # type: ignore[no-untyped-call]
 
@@ -79,19 +79,21 @@ def _greet(connection: Any, name: str) -> None:
         connection.read_response()
 
 
-def _seldom_checked(base: Any) -> Any:
-    class SeldomChecked(base):  # type: ignore[misc]
-        """A pool checks each connection that it hands out, which under gevent costs as much as a request."""
+def unchecked_connection(pool: Any) -> Any:
+    """One that Redis may have closed meanwhile. Under gevent, the pool's check costs as much as a request."""
+    token = _checking.set(False)
+    try:
+        return pool.get_connection()
+    finally:
+        _checking.reset(token)
 
-        checked_at = -_CHECK_EVERY
 
+def _with_optional_check(base: Any) -> Any:
+    class Connection(base):  # type: ignore[misc]
         def can_read(self, timeout: float = 0) -> bool:
-            if not timeout and time.monotonic() - self.checked_at < _CHECK_EVERY:
-                return False
-            self.checked_at = time.monotonic()
-            return bool(super().can_read(timeout))
+            return _checking.get() and bool(super().can_read(timeout))
 
-    return SeldomChecked
+    return Connection
 
 
 def _sentinel_options(url: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,11 @@ every entry so far, so a gateway can tell whether a log still begins with what i
   u  the chunk that holds the usage, likewise; always the last
   n  an event of /v1/responses or /v1/messages; the note is its name
   w  the whole answer
+  @  a stub for a large entry, whose data is kept in pieces. It has that entry's checksum; its note is the
+     checksum before.
+
+An entry's number is its place in the log, however the log is kept: as a list of entries, or once it has
+ended as packed blocks. A block holds many entries, compressed and without their checksums.
 
 A frame is a line "JOB OFFSET COUNT" and then COUNT entries. A COUNT of 0 only tells the log's length;
 with -1, the record of the ended job follows.
@@ -21,9 +26,10 @@ import msgspec
 
 from tasks.engine import Json
 
-CHUNK, USAGE, NAMED, WHOLE = b"c", b"u", b"n", b"w"
+CHUNK, USAGE, NAMED, WHOLE, LARGE = b"c", b"u", b"n", b"w", b"@"
 START = b"00000000"
 ENDED = -1
+_BLOCK_BYTES = 128 << 10
 
 
 class Entry(NamedTuple):
@@ -33,6 +39,20 @@ class Entry(NamedTuple):
 
     def json(self) -> Json:
         return msgspec.json.decode(self.data, type=Json)
+
+
+class Large(msgspec.Struct):
+    """What a stub says of its entry."""
+
+    kind: bytes
+    note: bytes
+    size: int  # of its data
+    token: str  # of the attempt that wrote the pieces
+    first: int  # the number of its first piece
+
+    @staticmethod
+    def of(stub: Entry) -> "Large":
+        return msgspec.json.decode(stub.data, type=Large)
 
 
 class Frame(NamedTuple):
@@ -51,6 +71,9 @@ def _chain(previous: bytes, data: bytes) -> bytes:
 
 def write_entry(previous: bytes, kind: bytes, note: bytes, data: Json) -> bytes:
     text = msgspec.json.encode(data)
+    if kind == WHOLE:
+        # Parts of a reply may be as the engine wrote them. In JSON a line break is only white space.
+        text = text.replace(b"\n", b"").replace(b"\r", b"")
     return b"%b%b%b %b" % (kind, _chain(previous, text), note, text)
 
 
@@ -60,7 +83,46 @@ def read_entry(line: bytes) -> Entry:
 
 
 def follows(previous: bytes, line: bytes, entry: Entry) -> bool:
+    if entry.kind == LARGE:
+        return entry.note == previous
     return _chain(previous, entry.data) == checksum(line)
+
+
+def split_large(previous: bytes, line: bytes, token: str, first: int) -> tuple[bytes, memoryview]:
+    """A large entry's stub, and its data."""
+    space = line.index(b" ")
+    data = memoryview(line)[space + 1 :]
+    large = Large(line[:1], line[9:space], len(data), token, first)
+    return b"%b%b%b %b" % (LARGE, checksum(line), previous, msgspec.json.encode(large)), data
+
+
+def pack_blocks(lines: list[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Each block with the place where it ends. Raises ValueError if the log is damaged."""
+    parts, size, crc = [START], 0, 0
+    for end, line in enumerate(lines, 1):
+        head, _, data = line.partition(b" ")
+        kind, stated = head[:1], int(head[1:9], 16)
+        if kind != LARGE and zlib.crc32(data, crc) != stated:
+            raise ValueError(f"entry {end} does not follow the one before")
+        # A chunk's note only serves to continue the answer, and token ids would take as much as the text.
+        parts.append(b"c " + data if kind == CHUNK else line if kind == LARGE else kind + line[9:])
+        crc, size = stated, size + len(line)
+        if size >= _BLOCK_BYTES or end == len(lines):
+            yield end, zlib.compress(b"\n".join(parts))
+            parts, size = [checksum(line)], 0
+
+
+def unpack_block(block: bytes) -> list[bytes]:
+    previous, *parts = zlib.decompress(block).split(b"\n")
+    lines, crc = [], int(previous, 16)
+    for part in parts:
+        if part.startswith(LARGE):
+            crc = int(checksum(part), 16)
+            lines.append(part)
+        else:
+            crc = zlib.crc32(part[part.index(b" ") + 1 :], crc)
+            lines.append(b"%b%08x%b" % (part[:1], crc, part[1:]))
+    return lines
 
 
 def read_frames(message: bytes) -> Iterator[tuple[str, Frame]]:

@@ -1,24 +1,24 @@
 """Submitting, reading and cancelling jobs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
+import redis
 
 from tasks.apikeys import bad_key
+from tasks.bodies import body_start, whole_body, write_body
 from tasks.errors import Refusal
 from tasks.eventlog import Entry, read_entry
 from tasks.fleet import any_starting
+from tasks.logreader import TextGone, read_logs, whole_entries
 from tasks.models import get_model, model_names
 from tasks.records import Job, Model, Record, Rules
 from tasks.store import Command, ScriptCall, Store, result_of, script_call
 
 History = Literal["recent", "slow", "failed", "batch"]
 
-# A body whose script never ran must not stay.
-_UNCLAIMED_BODY_MS = 60_000
-_PAGE = 1000
 _decode_job = msgspec.json.Decoder(Job).decode
 
 WAIT_REASONS = {
@@ -41,13 +41,14 @@ WAIT_REASONS = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass
 class Submission:
     job: Job
     body: bytes
     own_timeout: bool = False  # the client chose the job's timeout, so the model's does not apply
     key: str | None = None  # the digest of its client's key, if that is still to be confirmed
     may_use: Callable[[str], bool] = bool  # whether its client may hear of a model
+    may_overdraw: Callable[[], bool] = bool  # whether the budget lets it into a Redis past `maxmemory`
 
 
 class Accepted(Record):
@@ -71,21 +72,30 @@ def submit(
     max_waiting: int,
     gateway: str | None = None,
 ) -> list[Accepted | Refusal]:
-    commands: list[Command | ScriptCall] = []
-    for each in submissions:
-        commands += [
-            ("SET", store.key("body", each.job.id), each.body, "NX", "PX", _UNCLAIMED_BODY_MS),
-            script_call(
-                "submit",
-                job=each.job,
-                rules=rules,
-                max_waiting=max_waiting,
-                gateway=gateway,
-                own_timeout=each.own_timeout,
-                key=each.key,
-            ),
-        ]
-    verdicts = [result_of(reply, _Verdict) for reply in store.execute(*commands)[1::2]]
+    def send(*, overdraw: bool) -> list[Any]:
+        commands: list[Command | ScriptCall] = []
+        for each in submissions:
+            commands += [
+                write_body(store, each.job.id, each.body, overdraw=overdraw),
+                script_call(
+                    "submit",
+                    job=each.job,
+                    rules=rules,
+                    max_waiting=max_waiting,
+                    gateway=gateway,
+                    own_timeout=each.own_timeout,
+                    key=each.key,
+                ),
+            ]
+        return store.execute(*commands)[1::2]
+
+    try:
+        replies = send(overdraw=False)
+    except redis.OutOfMemoryError:
+        if not all(each.may_overdraw() for each in submissions):
+            raise
+        replies = send(overdraw=True)
+    verdicts = [result_of(reply, _Verdict) for reply in replies]
     return [
         Accepted(job=verdict.job, repeated=verdict.repeated)
         if verdict.job
@@ -138,16 +148,17 @@ def get_job(store: Store, job_id: str) -> Job | None:
 
 def get_body(store: Store, job_id: str) -> bytes | None:
     """None once the job's text has left Redis."""
-    body: bytes | None = store.execute(("GET", store.key("body", job_id)))[0]
-    return body
+    return whole_body(store, job_id, store.execute(*body_start(store, job_id)))
 
 
-def get_log(store: Store, job: Job) -> list[Entry] | None:
-    """The whole log of an ended job; None once its text has left Redis."""
-    key = store.key("log", job.id)
-    pages = store.execute(*(("LRANGE", key, at, at + _PAGE - 1) for at in range(0, job.length or 1, _PAGE)))
-    entries = [read_entry(line) for page in pages for line in page]
-    return entries if len(entries) == job.length else None
+def get_logs(store: Store, ended: Iterable[Job]) -> Iterator[tuple[Job, list[Entry] | None]]:
+    """Each job with its whole log, or with None once its text has left Redis."""
+    for job, lines in read_logs(store, ended):
+        try:
+            entries = None if lines is None else list(whole_entries(store, job.id, map(read_entry, lines)))
+        except TextGone:
+            entries = None
+        yield job, entries
 
 
 def cancel(store: Store, job_id: str, reason: str = "The job was cancelled.") -> Job | None:

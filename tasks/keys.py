@@ -2,7 +2,7 @@
 
 A model's name may hold any character, so it always comes last. Other parts of inferq list their own keys.
 
-layout                        string  the layout's version; every script refuses another
+layout                        string  the layout's version; every script refuses a newer one
 seq                           string  a counter that orders jobs and turns
 pulse                         hash    the last sweep, and when sweeps last resumed after a gap
 stats                         hash    cluster-wide counts
@@ -12,6 +12,13 @@ lease:NAME                    string  its holder; expires
 job:ID                        string  the job's record, as JSON
 body:ID                       string  the request's body; expires once the job has ended
 log:ID                        list    the event log (tasks/eventlog.py); expires likewise
+packed:ID                     zset    an ended job's log, in place of the list: block -> where it ends
+pieces:ID:TOKEN               hash    number -> a piece of the large entries that one attempt wrote
+draft:NAME                            a body or a packed log that is being written; expires
+unpacked                      zset    ended job -> when a worker may take its log to pack it
+held                          hash    KIND:OWNER -> bytes of its open jobs; "reserved" -> of all answers
+kept:TIME                     hash    KIND:OWNER -> bytes of text that expires by then; expires then
+kept                          zset    each of those keys -> its time
 idempotency:OWNER:HASH        string  a job's id; expires likewise
 due                           zset    job -> when the sweep must next look at it
 jobs, jobs:OWNER              zset    job -> its number, for listing; without batch lines
@@ -48,4 +55,6 @@ usage:DAY                     hash    MEASURE:OWNER:MODEL -> count; expires afte
 dramatiq:*                            the chores queue, in Dramatiq's own layout
 """
 
-LAYOUT = 1
+LAYOUT = 2
+# Its data is valid as it stands. The first script raises its version, which stops older processes.
+EARLIER_LAYOUT = 1

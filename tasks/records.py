@@ -96,6 +96,9 @@ class Job(Record, kw_only=True):
     metadata: str | None = None  # JSON
     retry_of: str | None = None
     seen: bool = False  # a client may hold part of the answer
+    body_bytes: int = 0  # what it takes of the memory budget, apart from its answer
+    reserved: int = 0  # for its answer, until it ends
+    grown: int = 0  # what its answer takes while it runs, as last counted
 
     # Set by scripts.
     status: Status = "queued"
@@ -114,6 +117,9 @@ class Job(Record, kw_only=True):
     text_until: int | None = None
     length: int = 0  # of its log, once ended
     tail: str | None = None  # the checksum of its last entry, once ended
+    log_bytes: int = 0  # once ended; a guess until the log is packed
+    packed: bool = False
+    pieces: dict[str, int] = {}  # an attempt's token -> how many pieces of large entries it wrote
     usage: Usage | None = None
     error: Failure | None = None
 

@@ -2,7 +2,8 @@
 
 from tasks.records import Failure, Record, Usage
 
-OVER = -1
+# In place of a log's length, in the result of report.lua.
+OVER, PIECES_LOST = -1, -2
 
 
 class Ending(Record):
@@ -23,6 +24,7 @@ class Report(Record):
     prompt_tokens: int | None = None
     fragile: bool = False  # no other attempt could continue this answer
     restarted: bool = False  # the attempt emptied the log
+    pieces: int = 0  # with stubs among its entries: how many pieces the attempt has written
     ending: Ending | None = None
 
 

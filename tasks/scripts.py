@@ -12,12 +12,13 @@ from typing import NamedTuple
 _FOLDER = Path(__file__).with_name("lua")
 # In order: each file uses only those before it. Lua allows them 200 top-level locals in all.
 _LIBRARY = (
-    *("base", "notify", "pools", "breaker", "waiting", "slots", "accounting", "history", "ending"),
+    *("base", "notify", "pools", "breaker", "waiting", "slots", "accounting"),
+    *("text", "holdings", "history", "ending"),
     *("affinity", "eligibility", "policies", "choose", "sharing", "dispatch"),
     *("membership", "sweep", "watching", "commit"),
 )
-# A full Redis refuses new work, and still takes heartbeats, tokens and finishes.
-_NEW_WORK = {"submit"}
+# Every script runs on a full Redis, which thus takes heartbeats, tokens and finishes. It refuses a new body.
+_FLAG = "allow-oom"
 
 
 class Script(NamedTuple):
@@ -38,9 +39,8 @@ class Scripts:
             f"run, mains = run_script, {{}}\n{mains}end\n",
         ]
         for name in bodies:
-            flags = "" if name in _NEW_WORK else "'allow-oom'"
             parts.append(
-                f"redis.register_function{{function_name = '{self.function(name)}', flags = {{{flags}}},\n"
+                f"redis.register_function{{function_name = '{self.function(name)}', flags = {{'{_FLAG}'}},\n"
                 "  callback = function(_, given)\n"
                 f"    if not run then set_up() end\n    return run(mains.{name}, given)\n  end}}\n"
             )
@@ -51,9 +51,8 @@ class Scripts:
 
     def plain(self, name: str) -> Script:
         if name not in self._plain:
-            flags = "" if name in _NEW_WORK else " flags=allow-oom"
             main = f"function()\n{self.bodies[name]}\nend"
-            source = f"#!lua{flags}\n{self.shared}\nreturn run_script({main}, ARGV)\n"
+            source = f"#!lua flags={_FLAG}\n{self.shared}\nreturn run_script({main}, ARGV)\n"
             self._plain[name] = Script(source, _sha(source))
         return self._plain[name]
 

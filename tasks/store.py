@@ -8,12 +8,12 @@ from typing import Any, TypeVar
 import msgspec
 import redis
 
-from tasks.connection import connection_pool, redis_address
+from tasks.connection import connection_pool, redis_address, unchecked_connection
 from tasks.errors import SetupError
 from tasks.exchange import Command as Command
 from tasks.exchange import Commands, Exchange, layout_error
 from tasks.exchange import ScriptCall as ScriptCall
-from tasks.keys import LAYOUT
+from tasks.keys import EARLIER_LAYOUT, LAYOUT
 from tasks.settings import RedisSettings
 from tasks.turns import Turns
 
@@ -52,6 +52,7 @@ class Store:
         self._pool: Any = connection_pool(settings, POOL_SIZE)
         self.redis: Any = redis.Redis(connection_pool=self._pool)
         self._turns = Turns(POOL_SIZE)
+        self._bulk_turns = Turns(1)
         self._failed_at = 0.0
         self._exchange = Exchange(self.prefix)
         # Whether the last exchange met an outage.
@@ -66,7 +67,15 @@ class Store:
 
     def execute(self, *commands: Command | ScriptCall) -> list[Any]:
         """Send commands and scripts in one round trip. Each must be safe to send twice."""
+        return self._execute(commands, time.monotonic())
+
+    def execute_bulk(self, *commands: Command | ScriptCall) -> list[Any]:
+        """For parts of large values. They take turns on one connection, and leave the others free."""
         asked = time.monotonic()
+        with self._bulk_turns:
+            return self._execute(commands, asked)
+
+    def _execute(self, commands: Commands, asked: float) -> list[Any]:
         with self._turns:
             # Whoever queued behind a timeout fails with it, and does not wait out another.
             if self._failed_at > asked:
@@ -82,7 +91,7 @@ class Store:
         return replies
 
     def _on_a_connection(self, commands: Commands) -> list[Any]:
-        connection = self._pool.get_connection()
+        connection = unchecked_connection(self._pool)
         try:
             try:
                 return self._exchange(connection, commands)
@@ -118,7 +127,7 @@ class Store:
             raise SetupError(f"Redis at {address} cannot be used: {reason}.{hint}") from None
         if int(str(server["redis_version"]).partition(".")[0]) < 7:
             raise SetupError(f"inferq needs Redis 7 or newer, or Valkey; this is {server['redis_version']}.")
-        if layout not in (None, str(LAYOUT).encode()):
+        if layout not in (None, b"%d" % LAYOUT, b"%d" % EARLIER_LAYOUT):
             raise layout_error(layout.decode(errors="replace"))
 
     def _layout(self) -> Any:

@@ -9,11 +9,16 @@ from itertools import chain, islice
 from typing import Any, NamedTuple
 
 import msgspec
+import redis
 
 from tasks.batcher import Batcher
+from tasks.bodies import body_start, whole_body
 from tasks.exchange import Commands
+from tasks.logreader import Pages, TextGone, whole_line
 from tasks.records import Job, NodeInfo
-from tasks.store import Store, result_of, script_call
+from tasks.store import OUTAGES, Store, result_of, script_call
+
+_FIRST_LINES = 16
 
 
 class Claim(NamedTuple):
@@ -27,19 +32,28 @@ class Claims:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._execute: Batcher[Commands, list[Any]] = Batcher(self._send)
+        self._together: Batcher[Commands, list[Any]] = Batcher(self._send)
 
     def claim(self, job: str, token: str, node: str) -> Claim | None:
-        """None if the attempt is over."""
-        reply, body, lines = self._execute(
-            [
-                script_call("claim", job=job, token=token, node=node),
-                ("GET", self._store.key("body", job)),
-                ("LRANGE", self._store.key("log", job), 0, -1),
-            ]
-        )
-        record: Job | None = result_of(reply, Job | None)  # type: ignore[arg-type]
-        return Claim(record, body, lines) if record else None
+        """None if the attempt is over. Only the start of a body or a log shares its round trip."""
+        store, claim = self._store, script_call("claim", job=job, token=token, node=node)
+        try:
+            reply, lines, *start = self._execute(
+                [claim, ("LRANGE", store.key("log", job), 0, _FIRST_LINES - 1), *body_start(store, job)]
+            )
+            if not (record := _job(reply)):
+                return None
+            if len(lines) == _FIRST_LINES:
+                lines += chain.from_iterable(Pages(store, job).read(_FIRST_LINES))
+            return Claim(
+                record, whole_body(store, job, start), [whole_line(store, job, each) for each in lines]
+            )
+        except OUTAGES:
+            raise
+        except (redis.ResponseError, TextGone):
+            # Its text cannot be read, and asking again would not help.
+            record = _job(self._execute([claim])[0])
+            return Claim(record, None, []) if record else None
 
     def run(self, name: str, kind: Any, /, **args: Any) -> Any:
         return result_of(self._execute([script_call(name, **args)])[0], kind)
@@ -48,6 +62,19 @@ class Claims:
         (text,) = self._execute([("HGET", self._store.key("node_info"), node)])
         return msgspec.json.decode(text, type=NodeInfo) if text else None
 
+    def _execute(self, commands: Commands) -> list[Any]:
+        try:
+            return self._together(commands)
+        except OUTAGES:
+            raise
+        except redis.ResponseError:
+            # The error may be another caller's.
+            return self._store.execute(*commands)
+
     def _send(self, wanted: Sequence[Commands]) -> list[list[Any]]:
         replies = iter(self._store.execute(*chain.from_iterable(wanted)))
         return [list(islice(replies, len(commands))) for commands in wanted]
+
+
+def _job(reply: Any) -> Job | None:
+    return result_of(reply, Job | None)  # type: ignore[arg-type]

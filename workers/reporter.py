@@ -9,9 +9,13 @@ import redis
 from gevent.event import Event
 
 from tasks.logs import get_logger
-from tasks.reports import OVER, Ending, Report
-from tasks.store import Store, ms, result_of, script_call
+from tasks.pieces import PIECE
+from tasks.records import Failure
+from tasks.reports import OVER, PIECES_LOST, Ending, Report
+from tasks.store import OUTAGES, Store, ms, result_of, script_call
+from workers.packer import pack_for_ever
 from workers.transcript import Transcript
+from workers.uploads import Upload, is_large
 
 log = get_logger(__name__)
 
@@ -22,7 +26,8 @@ _SOON = 0.01
 _GATHER_UNWATCHED = 0.25
 _RETRY = 0.1
 # Bounds on one script's work.
-_MOST_ATTEMPTS, _MOST_ENDINGS, _MOST_LINES = 256, 16, 2000
+_MOST_ATTEMPTS, _MOST_ENDINGS, _MOST_LINES, _MOST_BYTES = 256, 16, 2000, 256 << 10
+_MOST_LOSSES = 3
 
 
 @dataclass(eq=False)
@@ -40,6 +45,9 @@ class Outbox:
     first_token: float | None = None
     ending: Ending | None = None
     over: Event = field(default_factory=Event)
+    upload: Upload | None = None
+    uploading: bool = False  # it stays out of flushes meanwhile
+    broken: str | None = None  # why its output cannot be written
 
 
 class Reporter:
@@ -64,6 +72,7 @@ class Reporter:
             self._wake.set()
 
     def run(self) -> None:
+        gevent.spawn(pack_for_ever, self._store)
         while True:
             self._wake.clear()
             self._next = min(self._due.values(), default=float("inf"))
@@ -76,7 +85,7 @@ class Reporter:
         soon, endings = time.monotonic() + _SOON, 0
         taken: list[Outbox] = []
         for outbox, due in list(self._due.items()):
-            if outbox.over.is_set():
+            if outbox.over.is_set() or outbox.uploading:
                 del self._due[outbox]
             elif due <= soon and endings < _MOST_ENDINGS and len(taken) < _MOST_ATTEMPTS:
                 del self._due[outbox]
@@ -90,33 +99,98 @@ class Reporter:
         # A flush for first tokens or ends does not put off the next one.
         if (now := time.monotonic()) + _SOON >= self._gathered_at:
             self._gathered_at = now + gather_time(self._interval, len(outboxes))
+        self._send(outboxes)
+
+    def _send(self, outboxes: list[Outbox]) -> None:
+        sent: list[Outbox] = []
         reports: list[Report] = []
         lines: list[bytes] = []
-        for outbox in outboxes:
-            report, own = _report(outbox, max(1, _MOST_LINES - len(lines)))
-            reports.append(report)
-            lines += own
+        room = _MOST_BYTES
         try:
-            lengths = result_of(
-                self._store.execute(script_call("report", lines, reports=reports))[0], list[int]
-            )
-        except redis.RedisError as error:
+            for outbox in outboxes:
+                if room <= 0 or len(lines) >= _MOST_LINES:
+                    self._due[outbox] = 0.0
+                elif not self._must_upload(outbox):
+                    report, own, size = _report(outbox, _MOST_LINES - len(lines), room)
+                    sent.append(outbox)
+                    reports.append(report)
+                    lines += own
+                    room -= size
+            lengths = self._write(reports, lines) if reports else []
+        except Exception as error:
+            self._recover(outboxes, error)
+            return
+        for outbox, length in zip(sent, lengths, strict=True):
+            self._settle(outbox, length)
+
+    def _write(self, reports: list[Report], lines: list[bytes]) -> list[int]:
+        return result_of(self._store.execute(script_call("report", lines, reports=reports))[0], list[int])
+
+    def _recover(self, outboxes: list[Outbox], error: Exception) -> None:
+        """If Redis takes an empty flush, the error was some attempt's own, and only that one fails."""
+        if isinstance(error, OUTAGES) or not self._takes_an_empty_flush():
             if not self._store.away:
                 log.error("report.failed", error=str(error))
             gevent.sleep(_RETRY)
             self._due |= dict.fromkeys(outboxes, 0.0)
-            return
-        for outbox, length in zip(outboxes, lengths, strict=True):
-            self._settle(outbox, length)
+        elif len(outboxes) == 1:
+            self._break(outboxes[0], str(error))
+        else:
+            half = len(outboxes) // 2
+            self._send(outboxes[:half])
+            self._send(outboxes[half:])
+
+    def _takes_an_empty_flush(self) -> bool:
+        try:
+            self._store.execute(script_call("report", reports=[]))
+        except redis.RedisError:
+            return False
+        return True
+
+    def _break(self, outbox: Outbox, cause: str) -> None:
+        log.error("report.broken", job=outbox.job, error=cause)
+        if outbox.broken:
+            outbox.on_over()
+        else:
+            outbox.broken = cause.encode("ascii", "replace").decode()[:500] or "unknown error"
+            self.post(outbox, urgent=True)
 
     def _settle(self, outbox: Outbox, length: int) -> None:
         if length == OVER:
             outbox.on_over()
-            return
-        outbox.written = length
-        have = len(outbox.transcript.lines) if outbox.transcript else 0
-        if outbox.ending or length < have:
-            self.post(outbox, urgent=outbox.ending is not None)
+        elif length == PIECES_LOST and (upload := outbox.upload):
+            upload.sent, upload.losses = 0, upload.losses + 1
+            if upload.losses > _MOST_LOSSES:
+                self._break(outbox, "it keeps losing the answer's pieces. Is it set to evict keys?")
+            self.post(outbox, urgent=True)
+        else:
+            outbox.written = length
+            have = len(outbox.transcript.lines) if outbox.transcript else 0
+            if (ends := bool(outbox.ending or outbox.broken)) or length < have:
+                self.post(outbox, urgent=ends)
+
+    def _must_upload(self, outbox: Outbox) -> bool:
+        """Starts sending its large entries, if the next one is among them. That holds up no other attempt."""
+        lines, start = outbox.transcript.lines if outbox.transcript else [], outbox.written
+        if outbox.uploading or outbox.broken or start >= len(lines):
+            return outbox.uploading
+        if outbox.upload is None and not is_large(lines[start]):
+            return False
+        upload = outbox.upload = outbox.upload or Upload(self._store, outbox.job, outbox.token)
+        if is_large(lines[start]) and start not in upload.stubs:
+            upload.add(lines, start)
+        if not upload.complete:
+            outbox.uploading = True
+            gevent.spawn(self._upload, outbox, upload)
+        return outbox.uploading
+
+    def _upload(self, outbox: Outbox, upload: Upload) -> None:
+        try:
+            upload.send(outbox.over.is_set)
+        except Exception as error:
+            self._break(outbox, str(error))
+        outbox.uploading = False
+        self.post(outbox, urgent=True)
 
 
 def gather_time(interval: float, streams: int) -> float:
@@ -127,15 +201,40 @@ def gather_time(interval: float, streams: int) -> float:
     return max(interval, min(_GATHER_A_STREAM * streams, _MOST_GATHER))
 
 
-def _report(outbox: Outbox, room: int) -> tuple[Report, list[bytes]]:
+def _report(outbox: Outbox, most_lines: int, most_bytes: int) -> tuple[Report, list[bytes], int]:
+    """The report, its lines and their size."""
     transcript, start = outbox.transcript, outbox.written
-    lines = transcript.lines[start : start + room] if transcript else []
-    report = Report(job=outbox.job, token=outbox.token, node=outbox.node, offset=start, count=len(lines))
+    report = Report(job=outbox.job, token=outbox.token, node=outbox.node, offset=start, count=0)
     report.restarted = outbox.restarted
+    if outbox.broken:
+        text = f"Redis could not record the answer: {outbox.broken}"
+        report.ending = Ending(
+            outcome="failed", error=Failure(status=500, code="report_failed", message=text)
+        )
+        return report, [], 0
+    lines = transcript.lines[start : start + most_lines] if transcript else []
+    if (size := sum(map(len, lines))) > PIECE:
+        lines, size = _fitting(outbox, report, lines, most_bytes)
+    report.count = len(lines)
     if transcript:
         report.prompt_tokens, report.fragile = transcript.prompt_tokens, transcript.fragile
     if outbox.first_token is not None:
         report.first_ago = ms(time.monotonic() - outbox.first_token)
     if not transcript or start + len(lines) >= len(transcript.lines):
         report.ending = outbox.ending
-    return report, lines
+    return report, lines, size
+
+
+def _fitting(outbox: Outbox, report: Report, lines: list[bytes], most_bytes: int) -> tuple[list[bytes], int]:
+    """The first lines, with stubs for the large ones, up to one that is still to be uploaded."""
+    upload, fitting, size = outbox.upload, list[bytes](), 0
+    for place, line in enumerate(lines, outbox.written):
+        if size >= most_bytes:
+            break
+        if is_large(line):
+            if upload is None or place not in upload.stubs:
+                break
+            line, report.pieces, upload.reported = upload.stubs[place], upload.sent, True
+        fitting.append(line)
+        size += len(line)
+    return fitting, size

@@ -3,6 +3,7 @@ from flask import Blueprint, Response
 from app.api.access import access
 from app.api.errors import json_response, redis_unavailable
 from app.api.gateway import gateway
+from tasks.budget import redis_full
 from tasks.errors import Refusal
 from tasks.fleet import any_ready
 
@@ -23,4 +24,6 @@ def ready() -> Response:
         raise redis_unavailable()
     if not any_ready(state.store):
         raise Refusal(503, "no_healthy_node", "No node is healthy.", retry_after=1)
+    if not state.intake.budget.has_room():
+        raise redis_full()
     return json_response({"status": "ready"})

@@ -1,47 +1,31 @@
 """A web process's one subscription, fanned out to its open responses. Frames are only a hint."""
 
+import math
 import secrets
+import time
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 import gevent
 import redis
 from gevent.event import Event
 
+from app.api.mailbox import Mailbox, out_of_date
 from tasks.errors import Refusal, SetupError
-from tasks.eventlog import Frame, read_frames
+from tasks.eventlog import read_frames
 from tasks.logs import get_logger
-from tasks.store import ScriptCall, Store, ms
+from tasks.store import ScriptCall, Store, ms, script_call
 
 log = get_logger(__name__)
 
 _TICK = 0.5
 _RECONNECT = 0.1
+_AUDIT_EVERY, _QUIET = 2.0, 1.0
 # Beyond this a reader is slow, and reads the log at its own pace.
 _MAILBOX_BYTES = 128 << 10
 _MOST_OWED = 100_000
-
-
-class Mailbox:
-    def __init__(self, name: str, most_bytes: int) -> None:
-        self.name = name
-        self.missed = False  # frames may have been lost
-        self.ready = Event()
-        self._frames: list[Frame] = []
-        self._size, self._most_bytes = 0, most_bytes
-
-    def put(self, frame: Frame) -> None:
-        self._size += sum(map(len, frame.lines)) + 64
-        if self._size > self._most_bytes:
-            self._frames, self._size, self.missed = [], 0, True
-        else:
-            self._frames.append(frame)
-        self.ready.set()
-
-    def take(self) -> list[Frame]:
-        frames, self._frames, self._size = self._frames, [], 0
-        self.ready.clear()
-        return frames
 
 
 class Hub:
@@ -55,6 +39,8 @@ class Hub:
         self._owed: deque[ScriptCall] = deque(maxlen=_MOST_OWED)
         self._subscribed = Event()
         self._broken = False
+        self._alert_when_back = False
+        self._audit_at = -math.inf
 
     def start(self) -> None:
         gevent.spawn(self._listen)
@@ -97,11 +83,24 @@ class Hub:
                 self.store.execute(call)
                 return
         self._owed.append(call)
+        self.alert_when_back()
+
+    def unwatch(self, job_id: str, *, hung_up: bool) -> None:
+        self.owe(script_call("unwatch", job=job_id, gateway=self.id, hung_up=hung_up))
+        # Another response may have begun to follow the job meanwhile, and must watch it again.
+        for mailbox in self._mailboxes.get(job_id, ()):
+            mailbox.alert()
+
+    def alert_when_back(self) -> None:
+        """For a reader that Redis did not answer."""
+        self._alert_when_back = True
+
+    def _all_mailboxes(self) -> Iterator[Mailbox]:
+        return chain.from_iterable(self._mailboxes.values())
 
     def _alert_all(self) -> None:
-        for mailbox in (each for named in self._mailboxes.values() for each in named):
-            mailbox.missed = True
-            mailbox.ready.set()
+        for mailbox in self._all_mailboxes():
+            mailbox.alert()
 
     def _listen(self) -> None:
         connection = self.store.dedicated_connection()
@@ -145,10 +144,31 @@ class Hub:
             gevent.sleep(_RECONNECT if self.store.away else _TICK)
             if not (self._mailboxes or self._owed or self.store.away):
                 continue
-            with suppress(redis.RedisError, SetupError):
-                for _ in range(64):
-                    if not self.store.run("sweep", interval=ms(_TICK), gateway=self.id):
-                        break
-                while self._owed:
-                    self.store.execute(self._owed[0])
-                    self._owed.popleft()
+            if audit := time.monotonic() >= self._audit_at:
+                self._audit_at = time.monotonic() + _AUDIT_EVERY
+            try:
+                self._catch_up()
+                if audit:
+                    self._audit()
+            except (redis.RedisError, SetupError):
+                if audit:
+                    self._alert_all()  # each reader decides how long it waits for Redis
+
+    def _catch_up(self) -> None:
+        for _ in range(64):
+            if not self.store.run("sweep", interval=ms(_TICK), gateway=self.id):
+                break
+        while self._owed:
+            self.store.execute(self._owed[0])
+            self._owed.popleft()
+        if self._alert_when_back:
+            self._alert_when_back = False
+            self._alert_all()
+
+    def _audit(self) -> None:
+        """Asks for all quiet responses at once, so that none of them polls."""
+        since = time.monotonic() - _QUIET
+        for mailbox in out_of_date(
+            self.store, [box for box in self._all_mailboxes() if box.heard_at < since]
+        ):
+            mailbox.alert()

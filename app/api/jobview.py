@@ -1,13 +1,16 @@
 """A job as clients see it. Times are Unix seconds."""
 
+from contextlib import suppress
+
 import msgspec
 from flask import Response
 
 from app.api.errors import JobFailed, json_response, openai_error
+from app.api.results import open_result
 from app.webhooks.book import webhook_view
-from tasks.answers import result_json
 from tasks.engine import Json
-from tasks.jobs import get_log, waiting_place
+from tasks.jobs import waiting_place
+from tasks.logreader import TextGone
 from tasks.records import Attempt, Job
 from tasks.store import Store
 
@@ -44,8 +47,11 @@ def job_response(store: Store, job: Job, status: int = 200) -> Response:
     view = job_summary(job)
     view["waiting"] = waiting_place(store, job) if job.status == "queued" else None
     view["webhook"] = webhook_view(store, job.id) if job.webhook_url else None
-    if job.status == "completed" and (entries := get_log(store, job)):
-        view["result"] = msgspec.Raw(result_json(job, entries))
+    if job.status == "completed":
+        with suppress(TextGone):
+            result = open_result(store, job)
+            del view["result"]
+            return result.between(msgspec.json.encode(view)[:-1] + b',"result":', b"}").response(status)
     return json_response(view, status)
 
 

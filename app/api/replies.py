@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import msgspec
+import redis
 from flask import Response
 
-from app.api.errors import JobFailed, error_body, error_event
+from app.api.errors import JobFailed, error_body, error_event, redis_unavailable
 from app.api.follower import ClientGone, Follower
-from tasks.answers import envelope, result_json
+from app.api.results import Result, large_data, open_result, patiently, text_expired
+from tasks.answers import envelope
 from tasks.engine import CHAT, COMPLETIONS
 from tasks.errors import Refusal
-from tasks.eventlog import CHUNK, NAMED, USAGE, Entry
+from tasks.eventlog import CHUNK, LARGE, NAMED, USAGE, Entry, Large
+from tasks.logreader import TextGone
 from tasks.logs import get_logger
 
 log = get_logger(__name__)
@@ -39,29 +42,33 @@ def event_stream(follower: Follower, first: list[Entry], keepalive: float, *, nu
 def whole_reply(
     follower: Follower, pad_after: float | None, keepalive: float, client: socket.socket | None
 ) -> Response:
-    entries = follower.wait(pad_after or math.inf)
+    follower.wait(pad_after or math.inf)
     if follower.done:
         follower.close()
-        return Response(_result(follower, entries), content_type="application/json")
+        return _result(follower).response()
     padded = _padded(follower, min(keepalive, pad_after or keepalive), client)
     response = Response(padded, content_type="application/json", headers=_STREAM_HEADERS)
     response.call_on_close(follower.close)
     return response
 
 
-def _result(follower: Follower, entries: list[Entry]) -> bytes:
+def _result(follower: Follower) -> Result:
     if follower.job.error:
         raise JobFailed(follower.job.error)
-    return result_json(follower.job, entries)
+    try:
+        return patiently(lambda: open_result(follower.store, follower.job, follower.gathered))
+    except TextGone:
+        raise text_expired() from None
+    except redis.RedisError:
+        raise redis_unavailable() from None
 
 
 def _padded(follower: Follower, every: float, client: socket.socket | None) -> Iterator[bytes]:
-    entries: list[Entry] = []
     try:
         while not follower.done:
             yield b" "
-            entries = follower.wait(every)
-        yield _result(follower, entries)
+            follower.wait(every)
+        yield from _result(follower).parts
     except ClientGone:
         return
     except Refusal as error:
@@ -79,17 +86,26 @@ def _events(follower: Follower, entries: list[Entry], keepalive: float, numbered
     comment = b": keep-alive\n" if numbered else b": keep-alive\n\n"
     try:
         while True:
-            parts = []
-            for position, (kind, note, data) in enumerate(entries, follower.offset - len(entries) + 1):
+            parts: list[bytes] = []
+            for position, entry in enumerate(entries, follower.offset - len(entries) + 1):
+                large = Large.of(entry) if entry.kind == LARGE else None
+                kind, note, data = (large.kind, large.note, b"") if large else entry
                 if kind == USAGE and not job.include_usage:
                     continue
                 if numbered:
                     parts.append(b"id: %d\n" % position)
+                if large:
+                    rest = large_data(follower.store, job.id, large)
+                    data = next(rest)
                 if kind in (CHUNK, USAGE):
-                    parts += (opening, b"," + data[1:] if len(data) > 2 else b"}", b"\n\n")
+                    parts += (opening, b"," + data[1:] if len(data) > 2 else b"}")
                 else:
-                    parts.append(b"event: %b\ndata: " % note if kind == NAMED and note else b"data: ")
-                    parts += (data, b"\n\n")
+                    parts += (b"event: %b\ndata: " % note if kind == NAMED and note else b"data: ", data)
+                if large:
+                    yield b"".join(parts)
+                    parts.clear()
+                    yield from rest
+                parts.append(b"\n\n")
             if follower.done:
                 yield b"".join(parts) + _closing(follower)
                 return

@@ -14,13 +14,12 @@ from app.batches.listing import INDEX_LIFE
 from app.batches.records import Batch, BatchStatus, Problem
 from tasks import jobs
 from tasks.answers import result_json
-from tasks.eventlog import Entry, read_entry
+from tasks.eventlog import Entry
 from tasks.records import Failure, Job, Usage
 from tasks.store import Store, result_of, script_call
 
 _GATHER_SECONDS = 0.5
 _MOST_GATHERED = 200
-_LOGS_A_READ, _ENTRIES_A_READ = 64, 2000
 
 CANCELLED = Failure(status=499, code="batch_cancelled", message="The batch was cancelled first.")
 EXPIRED = Failure(status=408, code="batch_expired", message="The batch's completion window ended first.")
@@ -41,22 +40,8 @@ class Line(NamedTuple):
 
 def with_logs(store: Store, ended: list[Job]) -> Iterator[tuple[Job, list[Entry] | None]]:
     """Several logs a round trip, since one each would let a distant Redis set the batch's pace."""
-    short: list[Job] = []
-    for job in ended:
-        if job.error:
-            yield job, None
-        elif job.length > _ENTRIES_A_READ:
-            yield job, jobs.get_log(store, job)
-        else:
-            short.append(job)
-    while short:
-        count, size = 0, 0
-        while count < min(len(short), _LOGS_A_READ) and size < _ENTRIES_A_READ:
-            count, size = count + 1, size + short[count].length
-        group, short = short[:count], short[count:]
-        logs = store.execute(*(("LRANGE", store.key("log", job.id), 0, -1) for job in group))
-        for job, log in zip(group, logs, strict=True):
-            yield job, [read_entry(each) for each in log] if len(log) == job.length else None
+    yield from ((job, None) for job in ended if job.error)
+    yield from jobs.get_logs(store, (job for job in ended if not job.error))
 
 
 class Ledger:

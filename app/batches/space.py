@@ -18,9 +18,7 @@ class Held(NamedTuple):
 
 
 def spare_memory(intake: Intake) -> int:
-    room = intake.budget.room()
-    used = int(intake.store.redis.info("memory")["used_memory"])
-    return max(0, room - int((room + used) * _KEPT_FOR_CHAT))
+    return max(0, intake.budget.room(without=_KEPT_FOR_CHAT))
 
 
 def held_by(store: Store, owner: str) -> Held:

@@ -9,13 +9,14 @@ import msgspec
 
 from tasks.answers import result_json
 from tasks.engine import CHAT, COMPLETIONS, Json
-from tasks.eventlog import read_entry
+from tasks.eventlog import LARGE, Entry, Large, read_entry
 from tasks.jobs import get_body
+from tasks.logreader import Pages, TextGone, whole_entries
 from tasks.records import Job
 from tasks.store import Store
 
-_PAGE = 1000
-_MOST_ENTRIES = 200_000
+# A page is made whole in memory, so it shows only so much.
+_LONGEST_LOG, _LONGEST_JSON = 16 << 20, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -57,14 +58,19 @@ def read_answer(store: Store, job: Job) -> Answer:
     """Of a chat or text completion, as far as it has come; of another endpoint, its JSON once complete."""
     if not (streams_text(job) or job.status == "completed"):
         return Answer()
-    key, lines = store.key("log", job.id), list[bytes]()
-    while len(lines) < _MOST_ENTRIES and len(lines) % _PAGE == 0:
-        if not (page := store.redis.lrange(key, len(lines), len(lines) + _PAGE - 1)):
-            break
-        lines += page
-    if not lines:
+    entries: list[Entry] = []
+    size = 0
+    for page in Pages(store, job.id).read():
+        entries += (fresh := [read_entry(line) for line in page])
+        size += sum(Large.of(each).size if each.kind == LARGE else len(each.data) for each in fresh)
+        if size > (_LONGEST_LOG if streams_text(job) else _LONGEST_JSON):
+            return Answer(f"This answer is too long to show here. Read it from /v1/jobs/{job.id}.")
+    if not entries:
         return Answer()
-    result = result_json(job, [read_entry(line) for line in lines])
+    try:
+        result = result_json(job, list(whole_entries(store, job.id, entries)))
+    except TextGone:
+        return Answer()
     if not streams_text(job):
         return Answer(msgspec.json.format(result).decode())
     choice = (msgspec.json.decode(result).get("choices") or [{}])[0]

@@ -7,7 +7,7 @@ for _, id in ipairs(args.jobs) do
   if job and job.unlisted then
     forget_job(job)
   elseif job and job.ended then
-    call('UNLINK', P .. 'body:' .. id, P .. 'log:' .. id)
+    Text.drop(job)
     job.text_until = min(job.text_until, now)
     scrub(job)
   end

@@ -6,7 +6,7 @@ local job = fenced(args.job, args.token, args.node)
 if not job or job.attempt.node ~= args.node then return false end
 if job.attempt.restarted and call('EXISTS', P .. 'log:' .. job.id) == 0 then return true end
 if job.seen then return false end
-call('UNLINK', P .. 'log:' .. job.id)
+Text.drop_answer(job)
 job.weights, job.attempt.restarted, changed_jobs[job.id] = weights_of(get_node(args.node), job.model), true, true
 -- Generating the same text again is no progress, however far it gets.
 job.repeats = true

@@ -1,4 +1,4 @@
--- Records a job, whose body is already stored, and queues it. The one script that a full Redis refuses.
+-- Records a job, whose body is already stored, and queues it.
 -- args: job, rules, max_waiting, gateway?, own_timeout? (the client chose it), key? (a digest to confirm)
 -- result: {job, repeated?} or {refused, ...}
 
@@ -88,5 +88,6 @@ if job.kind ~= 'batch' then
   call('ZADD', P .. 'jobs:' .. job.owner, job.seq, job.id)
 end
 account_arrival(job)
+Holdings.open(job)
 enqueue(job)
 return {job = job}

@@ -2,13 +2,20 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from itertools import islice
+from unittest import mock
 
 import openai
 import pytest
 
+from app.api.follower import Follower
+from app.api.hub import Hub
 from tasks import jobs
+from tasks.errors import Refusal
 from tasks.models import declare_model
-from tests.cluster import chat_body
+from tests.cluster import chat_body, sse_events, text_of
+from tests.queue.rig import open_rig
 from tests.sim import answer
 from tests.support import until
 
@@ -68,3 +75,52 @@ def test_a_full_gateway_refuses_and_stays_healthy(cluster):
     assert web.chat().json()["error"]["code"] == "gateway_full"
     assert web.get("/health").ok
     assert all(response.ok for response in held)
+
+
+def test_waiting_clients_do_not_poll_redis(cluster, redis_server):
+    web, waiting = cluster.web(), 40
+    with ExitStack() as clients:
+        for number in range(waiting):
+            clients.enter_context(web.send_raw(chat_body(stream=number % 2 == 0)))
+        until(lambda: cluster.counts()["waiters"] == waiting)
+        ids = [job.id for job in jobs.waiting_jobs(cluster.store, "sim", waiting)]
+        naming_a_job = []
+        with redis_server.client.monitor() as monitor:
+            while sum(all(job in command for job in ids) for command in naming_a_job) < 2:
+                command = monitor.next_command()["command"]
+                naming_a_job += [command] * any(job in command for job in ids)
+    assert {command.split()[0] for command in naming_a_job} == {"ZMSCORE"}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_frames_that_never_come_are_noticed(cluster, stream):
+    web, sim, store = cluster.web(), cluster.sim(), cluster.store
+    with ThreadPoolExecutor() as pool:
+        asked = pool.submit(web.chat, stream=stream, sim={"hold": 4})
+        (job,) = until(lambda: jobs.waiting_jobs(store, "sim", 1))
+        record = json.loads(store.redis.get(store.key("job", job.id)))
+        del record["watchers"]
+        store.redis.set(store.key("job", job.id), json.dumps(record))
+        cluster.worker(sim)
+        if stream:
+            events = sse_events(asked.result())
+            assert text_of(islice(events, 5)) == answer("Hello", 4)
+        until(lambda: sim.stats()["held"])
+        sim.release()
+        assert answer("Hello").endswith(text_of(events)) if stream else answer("Hello") in asked.result().text
+
+
+def test_an_outage_is_counted_from_its_start_however_old_the_job(store):
+    with open_rig(store) as rig:
+        rig.node("a")
+        job = rig.job(rig.submit(kind="request"))
+    with mock.patch("app.api.follower.time") as clock:
+        clock.monotonic.return_value = 0
+        follower = Follower(hub := Hub(store, 1), job.id, None, live=True)
+        follower.begin(job, read=True)
+        store.away, clock.monotonic.return_value = True, 100_000
+        assert follower.wait(0) == []
+        clock.monotonic.return_value += 1000
+        hub.stop()  # which has it try again
+        with pytest.raises(Refusal, match="away for too long"):
+            follower.wait(0)

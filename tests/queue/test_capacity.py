@@ -1,10 +1,8 @@
 from collections import Counter
-from unittest import mock
 
 import pytest
 
 from tasks import fleet, jobs, models
-from tasks.budget import Budget
 from tasks.engine import MESSAGES
 from tasks.errors import Refusal, SetupError
 from tasks.reports import OVER
@@ -177,15 +175,6 @@ def test_a_flood_does_not_push_out_failed_jobs(rig):
 
 def test_a_newer_layout_is_refused(rig):
     rig.node("a")
-    assert rig.redis.set(rig.store.key("layout"), 2, get=True) == b"1"
-    with pytest.raises(SetupError, match="layout 2"):
+    assert rig.redis.set(rig.store.key("layout"), 3, get=True) == b"2"
+    with pytest.raises(SetupError, match="layout 3"):
         rig.submit()
-
-
-def test_work_is_not_refused_on_a_guess_at_what_was_admitted_since_the_last_reading(store):
-    budget = Budget(store)
-    with mock.patch.object(store, "execute", return_value=[b"used_memory:70000\nmaxmemory:100000"]):
-        for _ in range(5):
-            budget.admit(4096)
-        with pytest.raises(Refusal, match="no room"):
-            budget.admit(20_000)

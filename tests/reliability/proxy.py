@@ -1,4 +1,4 @@
-"""A TCP proxy on loopback that stands for a network: it delays, and it can be cut."""
+"""A TCP proxy on loopback that stands for a network: it delays, it can be narrow, and it can be cut."""
 
 import asyncio
 import threading
@@ -6,7 +6,9 @@ from contextlib import suppress
 
 
 class Proxy:
-    def __init__(self, port, round_trip=0.0):
+    def __init__(self, port, round_trip=0.0, rate=None):
+        """`rate` is the bytes a second that all connections together get, each way."""
+        self._rate, self._busy_until = rate, {"up": 0.0, "down": 0.0}
         self._target, self._delay = port, round_trip / 2
         self._started = threading.Event()
         self._thread = threading.Thread(target=lambda: asyncio.run(self._serve()), daemon=True)
@@ -46,11 +48,13 @@ class Proxy:
             await asyncio.sleep(2 * self._delay)  # the handshake
             server_in, server_out = await asyncio.open_connection("127.0.0.1", self._target)
             outs.append(server_out)
-            await asyncio.gather(self._carry(client_in, server_out), self._carry(server_in, client_out))
+            await asyncio.gather(
+                self._carry(client_in, server_out, "up"), self._carry(server_in, client_out, "down")
+            )
         for out in outs:
             out.close()
 
-    async def _carry(self, source, sink):
+    async def _carry(self, source, sink, way):
         under_way = asyncio.Queue()
 
         async def deliver():
@@ -65,6 +69,11 @@ class Proxy:
         delivery = asyncio.create_task(deliver())
         with suppress(OSError):
             while data := await source.read(1 << 16):
+                if self._rate:
+                    self._busy_until[way] = (
+                        max(self._busy_until[way], self._loop.time()) + len(data) / self._rate
+                    )
+                    await asyncio.sleep(self._busy_until[way] - self._loop.time())
                 under_way.put_nowait((self._loop.time() + self._delay, data))
         under_way.put_nowait((self._loop.time() + self._delay, b""))
         await delivery

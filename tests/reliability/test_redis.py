@@ -153,11 +153,11 @@ def test_a_newer_layout_is_refused_and_left_alone(cluster):
     clock, worker = cluster.clock(), cluster.worker(sim, drain_timeout=0, redis_timeout=600)
     web.wait()
     until(lambda: "clock.started" in clock.log)
-    cluster.store.redis.set(cluster.store.key("layout"), 2)
+    cluster.store.redis.set(cluster.store.key("layout"), 3)
     refusal = web.chat()
-    assert (refusal.status_code, "layout 2" in refusal.text) == (503, True)
+    assert (refusal.status_code, "layout 3" in refusal.text) == (503, True)
     for process in (clock, worker, cluster.web(wait=False)):
         assert process.process.wait(60) != 0
         assert "upgrade inferq" in process.log.splitlines()[-1]
-    assert cluster.store.redis.get(cluster.store.key("layout")) == b"2"
+    assert cluster.store.redis.get(cluster.store.key("layout")) == b"3"
     assert not cluster.store.redis.keys(cluster.store.key("job", "*"))

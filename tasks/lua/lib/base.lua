@@ -1,7 +1,7 @@
 -- What every script starts with. tasks/keys.py lists the keys; tasks/records.py describes the records.
 -- argv: the key prefix, a nonce, the arguments as JSON, then any raw values. Times are Redis's, in ms.
 
-local LAYOUT = '1'
+local LAYOUT = '2'
 local FIRST_RAW = 4
 local call, min, max, floor, ceil = redis.call, math.min, math.max, math.floor, math.ceil
 

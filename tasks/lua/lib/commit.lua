@@ -42,7 +42,8 @@ end
 local function run_script(main, given)
   begin(given)
   local layout = call('GET', P .. 'layout')
-  if not layout then
+  -- Data of layout 1 is valid as it stands, but its processes would misread what is written from here on.
+  if not layout or layout == '1' then
     call('SET', P .. 'layout', LAYOUT)
   elseif layout ~= LAYOUT then
     return redis.error_reply('LAYOUT ' .. layout)

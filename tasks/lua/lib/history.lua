@@ -1,7 +1,8 @@
 -- What stays of an ended job: its text until `text_until`, and its record while a history list holds it.
 
 local function forget_job(job)
-  call('UNLINK', P .. 'job:' .. job.id, P .. 'body:' .. job.id, P .. 'log:' .. job.id)
+  call('UNLINK', P .. 'job:' .. job.id)
+  Text.drop(job)
   call('ZREM', P .. 'due', job.id)
   call('ZREM', P .. 'jobs', job.id)
   call('ZREM', P .. 'jobs:' .. job.owner, job.id)
@@ -28,12 +29,36 @@ local function history_of(job, rules)
   return slow and 'slow' or 'recent'
 end
 
+local History = {}
+
+-- Its record stays for as long as its text does.
+function History.drop_oldest(list)
+  local job = get_job(call('RPOP', list))
+  if job and job.ended and job.text_until <= now then
+    forget_job(job)
+  elseif job and job.ended then
+    job.forget_at, job.unlisted, changed_jobs[job.id] = job.text_until, true, true
+  end
+end
+
+-- For a slow reader: the text stays for its retention from now, or for as long as a client may read nothing.
+function History.linger(job)
+  local text_until = now + min(job.keep, 120000)
+  if not job.ended or job.text_until <= now or job.text_until >= text_until then return end
+  Holdings.keep(job, -1)
+  job.text_until, job.forget_at, changed_jobs[job.id] = text_until, max(job.forget_at, text_until), true
+  Holdings.keep(job, 1)
+  Text.expire(job)
+end
+
 local function remember(job)
   local rules = get_model(job.model).rules
   job.text_until = now + job.keep
   job.forget_at = max(job.text_until, now + rules.history_age)
-  call('PEXPIRE', P .. 'body:' .. job.id, job.keep)
-  call('PEXPIRE', P .. 'log:' .. job.id, job.keep)
+  Text.close(job)
+  Text.expire(job)
+  Holdings.close(job)
+  Holdings.keep(job, 1)
   if job.idempotency then call('PEXPIRE', P .. 'idempotency:' .. job.idempotency, job.keep) end
 
   local name = history_of(job, rules)
@@ -41,12 +66,5 @@ local function remember(job)
   local excess = call('LPUSH', key, job.id) - size
   call('PEXPIRE', key, rules.history_age)
   -- Two at a time, so that a list shrinks after its size is lowered.
-  for _ = 1, min(excess, 2) do
-    local old = get_job(call('RPOP', key))
-    if old and old.ended and old.text_until <= now then
-      forget_job(old)
-    elseif old and old.ended then
-      old.forget_at, old.unlisted, changed_jobs[old.id] = old.text_until, true, true
-    end
-  end
+  for _ = 1, min(excess, 2) do History.drop_oldest(key) end
 end

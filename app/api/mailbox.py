@@ -1,0 +1,73 @@
+"""Where a response's frames wait, and a cheap check that none has been lost on the way."""
+
+import time
+from collections.abc import Iterator, Sequence
+from itertools import chain
+
+from gevent.event import Event
+
+from tasks.eventlog import Frame
+from tasks.store import Store
+
+_A_TRIP = 500
+# The PTTL of the record of a job that has not ended.
+_NO_EXPIRY = -1
+
+
+class Mailbox:
+    def __init__(self, name: str, most_bytes: int) -> None:
+        self.name = name
+        self.missed = False  # frames may have been lost
+        self.ready = Event()
+        self.heard_at = time.monotonic()
+        # What its reader knows of the job: its model, and its log's length if that matters.
+        self.model: str | None = None
+        self.length: int | None = None
+        self._frames: list[Frame] = []
+        self._size, self._most_bytes = 0, most_bytes
+
+    def put(self, frame: Frame) -> None:
+        self._size += sum(map(len, frame.lines)) + 64
+        if self._size > self._most_bytes:
+            self._frames, self._size, self.missed = [], 0, True
+        else:
+            self._frames.append(frame)
+        self.heard_at = time.monotonic()
+        self.ready.set()
+
+    def take(self) -> list[Frame]:
+        frames, self._frames, self._size = self._frames, [], 0
+        self.ready.clear()
+        return frames
+
+    def alert(self) -> None:
+        """Have its reader ask Redis."""
+        self.missed = True
+        self.ready.set()
+
+
+def out_of_date(store: Store, mailboxes: Sequence[Mailbox]) -> Iterator[Mailbox]:
+    """Those whose job has ended or gone, or whose log is not as long as they think."""
+    started = list(_not_waiting(store, mailboxes))
+    for part in _parts(started):
+        asked = ((("PTTL", store.key("job", box.name)), ("LLEN", store.key("log", box.name))) for box in part)
+        replies = store.execute(*chain.from_iterable(asked))
+        for box, expiry, length in zip(part, replies[::2], replies[1::2], strict=True):
+            if expiry != _NO_EXPIRY or box.length not in (None, length):
+                yield box
+
+
+def _not_waiting(store: Store, mailboxes: Sequence[Mailbox]) -> Iterator[Mailbox]:
+    """A job that is still in line has no news, and one command tells that of hundreds."""
+    by_model: dict[str, list[Mailbox]] = {}
+    for box in mailboxes:
+        if box.model is not None:
+            by_model.setdefault(box.model, []).append(box)
+    for model, boxes in by_model.items():
+        for part in _parts(boxes):
+            (places,) = store.execute(("ZMSCORE", store.key("line", model), *(box.name for box in part)))
+            yield from (box for box, place in zip(part, places, strict=True) if place is None)
+
+
+def _parts(boxes: list[Mailbox]) -> Iterator[list[Mailbox]]:
+    return (boxes[at : at + _A_TRIP] for at in range(0, len(boxes), _A_TRIP))
