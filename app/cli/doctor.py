@@ -13,6 +13,7 @@ import click
 import redis
 
 from app.cli.client import printable
+from app.cli.local.append_only import LONGEST_PAUSE
 from app.cli.options import with_settings
 from app.scaling.status import overview
 from tasks.budget import Budget
@@ -72,11 +73,12 @@ def examine(store: Store, settings: DoctorSettings) -> Iterator[Finding]:
         return
     info, config = store.redis.info(), {}
     with suppress(redis.ResponseError):  # hosted plans forbid CONFIG
-        config = store.redis.config_get("appendfsync", "save")
+        config = store.redis.config_get("appendfsync", "save", "auto-aof-rewrite-*")
     yield _server(store, info)
     if info.get("cluster_enabled"):
         return
     yield _persistence(info, config)
+    yield _old_text(store, info, config)
     yield _eviction(info)
     yield _memory(store, info)
     yield _connections(store, info, settings.connection_limit)
@@ -126,6 +128,28 @@ def _persistence(info: dict[str, Any], config: dict[str, str]) -> Finding:
         return Finding(check, "warn", text, "Give it a faster disk, or give the gateway --durability disk.")
     how = {"always": ", synced on every write", "everysec": ", synced every second"}.get(sync or "", "")
     return Finding(check, "ok", f"Append-only file{how}.")
+
+
+def _old_text(store: Store, info: dict[str, Any], config: dict[str, str]) -> Finding:
+    """How long prompts and answers stay on Redis's disk after they have expired."""
+    check, fix = "old text", "To bound that, run BGREWRITEAOF on a schedule."
+    if not store.settings.redis_url:
+        text = f"`inferq up` rids Redis's file of expired text every 1 to {LONGEST_PAUSE / 60:g} minutes."
+        return Finding(check, "ok", text)
+    if not info.get("aof_enabled"):
+        text = (
+            "Expired text stays in a snapshot, if Redis takes any, until the next one, and in your backups."
+        )
+        return Finding(check, "ok", text)
+    if config.get("auto-aof-rewrite-percentage") == "0":
+        return Finding(
+            check, "warn", "Expired text stays in the append-only file, which is never rewritten.", fix
+        )
+    least = config.get("auto-aof-rewrite-min-size")
+    when = f", which is not before it has {int(least) / 2**20:,.0f} MiB" if least else ""
+    return Finding(
+        check, "ok", f"Expired text stays in the append-only file until Redis rewrites it{when}.", fix
+    )
 
 
 def _eviction(info: dict[str, Any]) -> Finding:

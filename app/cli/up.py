@@ -74,8 +74,7 @@ def command(**settings: Any) -> None:
             check_model(model, plan.builtin.revision)
         program = None if redis.redis_url else redis_program(folder, plan.up.yes)
         with Supervisor(console, lock) as supervisor:
-            if program:
-                start_redis(supervisor, program, folder)
+            rewriter = start_redis(supervisor, console, program, folder) if program else None
             if supervisor.stopping:
                 return
             store = open_store(redis)
@@ -91,7 +90,7 @@ def command(**settings: Any) -> None:
                 supervisor.start(plan.scaler(settings["scaler"]))
             if settings["worker"].bridge:
                 watch.start_bridge()
-            watch.run()
+            watch.run(rewriter)
 
 
 def _settle(settings: dict[str, Any]) -> None:

@@ -80,3 +80,10 @@ def test_an_unreachable_redis_is_a_finding():
     done = run(f"redis://127.0.0.1:{free_port()}")
     assert done.exit_code == 1
     assert done.stdout.startswith("fail  redis") and "Start `inferq up`" in done.stdout
+
+
+def test_it_says_how_long_expired_text_stays_on_the_disk(server):
+    found = examine(server.url)["old text"]
+    assert "64 MiB" in found["text"] and "BGREWRITEAOF" in found["fix"]
+    server.client.config_set("auto-aof-rewrite-percentage", 0)
+    assert examine(server.url)["old text"]["status"] == "warn"

@@ -5,7 +5,7 @@
 | `admin-key`    | the admin key, unless one is given (app/keys/local_admin.py)            |
 | `run/up.lock`  | locked by `up` alone; holds its process id and the gateway's address    |
 | `run/children` | locked until the last process that an `up` started has gone (see keeper) |
-| `redis/`       | the private Redis's append-only files                                   |
+| `redis/`       | the private Redis's append-only files (see append_only)                 |
 | `tools/`       | conda-forge's Redis, if `up` installed it                               |
 """
 

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
 from types import FrameType
@@ -47,6 +48,7 @@ class Child:
     grace: float  # seconds from SIGTERM to SIGKILL
     drains: bool = False  # whether status 0 means that it was drained
     has_workers: bool = False  # a sentence may then be a worker's, and no exit follow it
+    before_stop: Callable[[], None] | None = None  # left out in a hurry
 
     process: "subprocess.Popen[bytes] | None" = None
     due: float | None = None  # when it starts again
@@ -143,6 +145,9 @@ class Supervisor:
         return status
 
     def _stop(self, children: list[Child]) -> None:
+        for child in children:
+            if child.process and child.before_stop and not self._hurry:
+                child.before_stop()
         asked = time.monotonic()
         for child in children:
             if child.process:

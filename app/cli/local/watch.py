@@ -10,6 +10,7 @@ import redis
 from app.api.sessions import sign_in_link
 from app.api.settings import GatewaySettings
 from app.cli.client import Client, ClientSettings
+from app.cli.local.append_only import Rewriter
 from app.cli.local.console import Console
 from app.cli.local.plan import WorkerPlan
 from app.cli.local.supervisor import Supervisor
@@ -56,7 +57,7 @@ class Watch:
         self._announced = False
         self._said, self._said_at = "", 0.0
 
-    def run(self) -> None:
+    def run(self, rewriter: Rewriter | None) -> None:
         """Until `up` is told to stop."""
         answers, due = True, 0.0
         while not self._supervisor.stopping:
@@ -68,6 +69,8 @@ class Watch:
                     self.start_bridge()
                 if not self._announced:
                     self._announce()
+                if rewriter:
+                    rewriter.tend()
                 answers = True
             except redis.RedisError:
                 answers = False
