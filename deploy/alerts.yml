@@ -26,12 +26,13 @@ groups:
 
       - alert: InferqJobsFailing
         expr: |
-          sum by (model) (max by (model, status) (rate(inferq_jobs_ended_total{status=~"failed|expired"}[5m])))
+          (sum by (model) (max by (model, status) (rate(inferq_jobs_ended_total{status=~"failed|expired"}[5m])))
+            - max by (model) (rate(inferq_jobs_rejected_total[5m])))
             / sum by (model) (max by (model, status) (rate(inferq_jobs_ended_total[5m]))) > 0.05
         for: 5m
         labels: {severity: page}
         annotations:
-          summary: "{{ $value | humanizePercentage }} of the jobs of {{ $labels.model }} fail or expire."
+          summary: "{{ $value | humanizePercentage }} of the jobs of {{ $labels.model }} fail or expire through no fault of their own."
 
       - alert: InferqFirstTokenSlow
         expr: histogram_quantile(0.99, max by (model, le) (rate(inferq_first_token_seconds_bucket[5m]))) > 10
@@ -46,6 +47,13 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Nodes are down or unhealthy, or their breakers are open.
+
+      - alert: InferqNodesLost
+        expr: max(inferq_warnings{kind="lost_nodes"}) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: Nodes left without a drain and have not been replaced. `inferq status` names them.
 
       - alert: InferqNoClock
         expr: max(inferq_warnings{kind="no_clock"}) > 0

@@ -28,6 +28,9 @@ class NodeActors(Protocol):
     def probe(self, node: str, probe: str) -> None:
         """Say whether the engine answers."""
 
+    def check(self, node: str, job: str, attempt: int, model: str, endpoint: str) -> None:
+        """That attempt ended in a fault: find out whether the engine still works."""
+
     def ask(self, node: str, question: Question, gateway: str, reply: str) -> None:
         """Put a question to the engine, and publish the answer to a gateway."""
 

@@ -6,7 +6,6 @@ import msgspec
 
 from tasks.engine import Role
 from tasks.records import Record
-from tasks.routing import Policy
 from tasks.store import Store
 
 
@@ -21,7 +20,7 @@ class BridgedEngine(Record):
     bootstrap_port: int | None = None
     tokenizer_path: str | None = None
     chat_template: str | None = None
-    policy_hint: Policy | None = None
+    policy_hint: str | None = None
     labels: dict[str, str] = {}
     priority: int = 50
     cost: float = 1.0

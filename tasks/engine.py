@@ -43,12 +43,24 @@ class Busy(EngineError):
         self.retry_after = retry_after
 
 
+class OutOfQuota(EngineError):
+    """The service will answer nothing until somebody pays. The node rests."""
+
+
 class Unreachable(EngineError):
     """The request never reached the engine, which is down or still loading. The text says which."""
 
 
 class Fault(EngineError):
     """The engine took the request and failed: a 5xx, an error event, an abort or unreadable output."""
+
+
+class Forbidden(Fault):
+    """A 403, for the worker's key or for this one request. Only in that case may a client see `words`."""
+
+    def __init__(self, message: str, words: str) -> None:
+        super().__init__(message)
+        self.words = words
 
 
 class Died(Fault):

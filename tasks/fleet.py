@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from tasks.records import ROLES, FleetEvent, Node, NodeInfo, Readings
-from tasks.store import Store, script_call
+from tasks.records import ROLES, FleetEvent, MissingNode, Node, NodeInfo, Readings
+from tasks.store import Store, result_of, script_call
 
 # Nodes are read in pages, so that a large fleet never holds Redis for long.
-_PAGE = 250
+_PAGE = 100
 
 
 def list_nodes(store: Store) -> list[Node]:
@@ -21,18 +21,20 @@ def list_nodes(store: Store) -> list[Node]:
 def get_nodes(store: Store, ids: Sequence[str]) -> list[Node]:
     if not ids:
         return []
-    (seconds, micros), records, infos, readings, *loads = store.execute(
+    (seconds, micros), records, infos, readings, free, *loads = store.execute(
         ("TIME",),
         *(("HMGET", store.key(name), *ids) for name in ("nodes", "node_info", "node_readings")),
+        script_call("free_slots", nodes=ids),
         *(("HLEN", store.key("live", each)) for each in ids),
     )
     now, nodes = int(seconds) * 1000 + int(micros) // 1000, []
-    for record, info, reading, running in zip(records, infos, readings, loads, strict=True):
+    rooms = result_of(free, list[int])
+    for record, info, reading, running, room in zip(records, infos, readings, loads, rooms, strict=True):
         if record:
             node = msgspec.json.decode(record, type=Node)
             node.info = msgspec.json.decode(info or b"{}", type=NodeInfo)
             node.readings = msgspec.json.decode(reading or b"{}", type=Readings)
-            node.running, node.silent_for = running, max(0, now - node.beat)
+            node.running, node.free, node.silent_for = running, room, max(0, now - node.beat)
             if node.open_until:
                 node.breaker = "open" if now < node.open_until else "half_open"
             nodes.append(node)
@@ -68,6 +70,19 @@ def forget_node(store: Store, node: Node) -> None:
     """For a node that is lost. If it is ever heard again, it registers anew."""
     while not store.run("leave", node=node.id):
         pass
+
+
+def missing_nodes(store: Store) -> list[MissingNode]:
+    found = [msgspec.json.decode(text, type=MissingNode) for text in store.redis.hvals(store.key("missing"))]
+    return sorted(found, key=lambda node: node.since)
+
+
+def dismiss_missing(store: Store, name: str) -> list[MissingNode]:
+    """Stop warning of the missing nodes with that id, name or worker, and return them."""
+    nodes = [node for node in missing_nodes(store) if name in (node.id, node.name, node.worker)]
+    if nodes:
+        store.redis.hdel(store.key("missing"), *(node.id for node in nodes))
+    return nodes
 
 
 def forget_prefixes(store: Store, nodes: Sequence[Node]) -> None:

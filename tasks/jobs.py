@@ -35,6 +35,11 @@ WAIT_REASONS = {
     "isolation": "Jobs that were in a crash are kept apart while one of them is on its last attempt.",
     "memory": "The free nodes lack the KV memory for it.",
     "affinity": "It is held briefly for a node that has its prompt cached.",
+    "pause": "It failed a moment ago, and pauses before its next attempt.",
+    "busy": "The free nodes have asked for a pause in this key's requests.",
+    "quota": "The free nodes have used up their service's quota.",
+    "key_limit": "Its key has as many jobs under way as it may.",
+    "error": "Placing it failed, and will be tried again. The fleet's events have the cause.",
     "batch_share": "Batches have their share of the slots while people chat.",
     "behind": "Jobs ahead of it cannot use the free slots.",
     "dispatching": "It is about to start.",
@@ -126,7 +131,8 @@ def _refusal(store: Store, submission: Submission, verdict: _Verdict) -> Refusal
             text = f"The prompt has about {job.prompt_tokens} tokens; no node has memory for over {limit}."
             return Refusal(400, code, text)
         case "queue_full":
-            return Refusal(429, code, f"{limit} jobs are already waiting for {job.model!r}.", retry_after=1)
+            text = f"The queue for {job.model!r} is full at {limit} jobs, and this key has its share of them."
+            return Refusal(429, code, text, retry_after=1)
         case "rate_limit_exceeded":
             what = "jobs at once" if verdict.unit == "concurrency" else f"{verdict.unit} a minute"
             return Refusal(
@@ -203,7 +209,7 @@ def waiting_place(store: Store, job: Job) -> dict[str, Any]:
     (rank,) = store.execute(("ZRANK", lane, job.id))
     model = get_model(store, job.model)
     reason = _why(store, job, model) if model else "no_node"
-    return {"place": (rank or 0) + 1, "reason": reason, "message": WAIT_REASONS[reason]}
+    return {"place": (rank or 0) + 1, "reason": reason, "message": WAIT_REASONS.get(reason, "It is waiting.")}
 
 
 def _why(store: Store, job: Job, model: Model) -> str:

@@ -7,6 +7,7 @@ seq                           string  a counter that orders jobs and turns
 pulse                         hash    the last sweep, and when sweeps last resumed after a gap
 stats                         hash    cluster-wide counts
 events                        list    the last 1,000 fleet events, as JSON
+rules                         string  the rules for routing and history, as JSON; each model has a copy
 lease:NAME                    string  its holder; expires
 
 job:ID                        string  the job's record, as JSON
@@ -31,6 +32,7 @@ models, declared, aliases     hash    name -> JSON
 line:MODEL                    zset    every waiting job -> its number
 turns:CLASS:MODEL             zset    lane -> its turn
 wait:CLASS:LANE:MODEL         zset    a lane's waiting jobs -> their numbers
+movable:MODEL                 zset    waiting jobs that their alias may move to another model -> their numbers
 batching:MODEL                zset    running batch jobs -> their start
 prefixes:new|old:MODEL        hash    the prefix index; expires
 totals:MODEL                  hash    running totals (tasks/stats.py)
@@ -45,11 +47,13 @@ pool:ROLE:MODEL               zset    every node of a pool -> when it joined
 free:ROLE:MODEL               zset    those with room, in the policy's order
 budgets:MODEL                 zset    serving node -> its KV budget in tokens
 weights:MODEL                 zset    weights -> until when some node is known to have them
+missing                       hash    node that left without a drain -> JSON
 engines                       hash    engines added through POST /workers, as JSON
 
 keys                          hash    an API key's SHA-256 -> its record, as JSON
 open:OWNER                    set     unfinished jobs of a key that has a concurrency limit
-rate:UNIT:OWNER               string  a token bucket; expires
+open_lines:OWNER              zset    its batches' running lines -> their start
+rate:[own_]UNIT:OWNER         string  a token bucket; expires
 usage:DAY                     hash    MEASURE:OWNER:MODEL -> count; expires after 400 days
 
 dramatiq:*                            the chores queue, in Dramatiq's own layout

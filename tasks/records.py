@@ -3,11 +3,12 @@
 Lua takes null as true and writes an empty list as {}, so a field at its default is left out.
 """
 
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
 from tasks.engine import Json, Role
+from tasks.routing import Policy
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
 Priority = Literal["interactive", "normal", "batch"]
@@ -17,6 +18,7 @@ Kind = Literal["request", "job", "batch"]
 STATUSES: tuple[Status, ...] = ("queued", "running", "completed", "failed", "cancelled", "expired")
 PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "batch")
 ROLES: tuple[Role, ...] = ("mixed", "prefill", "decode")
+POLICIES = get_args(Policy)
 # The owner of jobs sent with the admin key, or with none.
 DEFAULT_OWNER = "default"
 
@@ -62,7 +64,7 @@ class Attempt(Record):
     handoff: str | None = None
     ended: int | None = None
     # The job's last status, or why it was interrupted: node_lost, engine_died, engine_error, stalled,
-    # unreachable, busy, unclaimed, drained or preempted.
+    # unreachable, busy, out_of_quota, unclaimed, drained or preempted.
     outcome: str | None = None
     detail: str | None = None
     culprit: str | None = None  # the prefill node's name, if that leg was the cause
@@ -81,6 +83,7 @@ class Job(Record, kw_only=True):
     keep: int  # how long its text stays after its end
     grace: int  # how long a plain request outlives its gateway
     max_attempts: int
+    no_deadline: bool = False  # nobody chose `timeout`, so only its waiting is bounded
     stream: bool = False  # what the body asks for
     include_usage: bool = False
     exact_tokens: bool = False  # the prompt came as token ids
@@ -200,12 +203,14 @@ class Node(Record, kw_only=True):
     lost: int | None = None
     unhealthy: str | None = None  # why its probes fail
     open_until: int | None = None
-    busy_until: int | None = None
+    failing: str | None = None  # how it failed its last check
+    resting: str | None = None  # how its service said that the quota has run out
 
     # Filled in by tasks.fleet.
     info: NodeInfo = msgspec.field(default_factory=NodeInfo)
     readings: Readings = msgspec.field(default_factory=Readings)
     running: int = 0
+    free: int = 0
     silent_for: int = 0
     breaker: Literal["closed", "open", "half_open"] = "closed"
 
@@ -222,15 +227,28 @@ class Node(Record, kw_only=True):
         return "unhealthy" if self.unhealthy else "ready"
 
     @property
-    def free(self) -> int:
-        if self.state != "ready" or self.breaker == "open":
-            return 0
-        limit = 1 if self.breaker == "half_open" else min(self.limit or self.spec.slots, self.spec.slots)
-        return max(0, limit - self.running)
+    def ailing(self) -> bool:
+        failed = self.breaker == "open" or self.failing or self.resting
+        return self.state in ("down", "unhealthy") or (self.state == "ready" and bool(failed))
+
+    @property
+    def trouble(self) -> str | None:
+        return self.note or self.unhealthy or self.failing or self.resting
+
+
+class MissingNode(Record):
+    """A node that left without a drain, and has not been replaced."""
+
+    id: str
+    name: str
+    worker: str
+    role: str
+    model: str
+    since: int
 
 
 class Rules(Record, kw_only=True):
-    """A gateway's settings that scripts need."""
+    """The settings that scripts need, stored once for the cluster."""
 
     digest: str
     hold: int
@@ -259,9 +277,10 @@ class Model(Record):
 
     def policy(self, role: Role = "mixed") -> str:
         """The policy in force, as `policy_of` in lua/lib/pools.lua finds it."""
-        chosen = self.policies.get(role) or getattr(self.rules, f"{role}_policy", None)
+        choices = (self.policies.get(role), getattr(self.rules, f"{role}_policy", None))
+        chosen = next((each for each in choices if each in POLICIES), None)
         if role == "mixed":
-            return chosen or self.hint or "cache_aware"
+            return chosen or (self.hint if self.hint in POLICIES else None) or "cache_aware"
         general = self.policy("mixed")
         return chosen or ("least_loaded" if (role, general) == ("decode", "cache_aware") else general)
 

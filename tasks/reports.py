@@ -9,7 +9,7 @@ OVER, PIECES_LOST = -1, -2
 class Ending(Record):
     outcome: str  # "completed", "failed", or the cause of an interruption
     detail: str | None = None
-    error: Failure | None = None
+    error: Failure | None = None  # with a fault: the job's error if the node passes its check
     usage: Usage | None = None
     pause: int | None = None  # with "busy": milliseconds before the node gets another job
 

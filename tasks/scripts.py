@@ -12,8 +12,9 @@ from typing import NamedTuple
 _FOLDER = Path(__file__).with_name("lua")
 # In order: each file uses only those before it. Lua allows them 200 top-level locals in all.
 _LIBRARY = (
-    *("base", "notify", "pools", "breaker", "waiting", "slots", "accounting"),
-    *("text", "holdings", "history", "ending"),
+    *("base", "notify", "pools", "breaker", "waiting", "limits", "slots", "accounting"),
+    *("text", "holdings", "history"),
+    *("ending", "blame", "interrupting", "aliases", "missing"),
     *("affinity", "eligibility", "policies", "choose", "sharing", "dispatch"),
     *("membership", "sweep", "watching", "commit"),
 )

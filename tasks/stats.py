@@ -1,6 +1,6 @@
 """Cluster-wide figures. Counts only ever rise, so a rate is the difference of two readings."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from tasks.engine import Role
 from tasks.jobs import get_jobs
@@ -23,6 +23,7 @@ class Totals:
     arrivals: int = 0
     completed: int = 0
     failed: int = 0
+    rejected: int = 0  # those of the failed whose request was at fault
     cancelled: int = 0
     expired: int = 0
     prompt_tokens: int = 0
@@ -75,7 +76,9 @@ def model_stats(store: Store) -> list[ModelStats]:
 def _totals(flat: list[bytes]) -> Totals:
     values = {name.decode(): int(value) for name, value in zip(flat[::2], flat[1::2], strict=True)}
     histogram = [values.pop(f"first_token:{bound}", 0) for bound in (*FIRST_TOKEN_BOUNDS, "inf")]
-    return Totals(**values, first_token=histogram)
+    # A newer release may count more.
+    known = {each.name: values[each.name] for each in fields(Totals) if each.name in values}
+    return Totals(**known, first_token=histogram)
 
 
 def count_slots(nodes: list[Node], model: str | None = None, role: Role | None = None) -> Slots:

@@ -17,7 +17,6 @@ from tasks.engine import (
     EMBEDDINGS,
     Busy,
     Call,
-    Died,
     EngineError,
     Fault,
     Json,
@@ -203,7 +202,7 @@ class Attempt:
         if isinstance(error, Stalled):
             phase = "between tokens" if self._outbox.first_token else "before its first token"
             return Ending(outcome="stalled", detail=f"the engine stalled {phase}")
-        if isinstance(error, Unreachable | Died):
+        if isinstance(error, Unreachable):
             self._node.suspect_engine()
         elif not isinstance(error, EngineError | TooLong):
             log.error("attempt.crashed", job=self.job_id, node=self._node.name, exc_info=error)

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from tasks.engine import Busy, Died, EngineError, Rejected, Unreachable
+from tasks.engine import Busy, Died, EngineError, Forbidden, OutOfQuota, Rejected, Unreachable
 from tasks.records import Failure
 from tasks.reports import Ending
 from tasks.store import ms
@@ -28,6 +28,8 @@ def ending_for(error: Exception, *, draining: bool) -> Ending:
     if isinstance(error, Busy):
         pause = min(error.retry_after or _BUSY_PAUSE, _LONGEST_BUSY_PAUSE)
         return Ending(outcome="busy", detail=detail, pause=ms(pause))
+    if isinstance(error, OutOfQuota):
+        return Ending(outcome="out_of_quota", detail=detail)
     if not isinstance(error, EngineError):
         detail = f"its output could not be read ({type(error).__name__})"
     # Heroku signals the engine along with its worker, which is no fault of the job's.
@@ -35,4 +37,7 @@ def ending_for(error: Exception, *, draining: bool) -> Ending:
         return Ending(outcome="drained", detail=detail)
     if isinstance(error, Unreachable):
         return Ending(outcome="unreachable", detail=detail)
+    if isinstance(error, Forbidden):
+        refusal = Failure(status=403, code="engine_rejected", message=error.words, detail="{}")
+        return Ending(outcome="engine_error", detail="the engine answered HTTP 403", error=refusal)
     return Ending(outcome="engine_died" if isinstance(error, Died) else "engine_error", detail=detail)

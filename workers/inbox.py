@@ -12,6 +12,7 @@ import redis
 from tasks.actors import Question
 from tasks.engine import Json, Unreachable
 from workers.attempt import Attempt, Services
+from workers.checks import Checker, Suspicion
 from workers.hosted import ENGINE_TIMEOUT, HostedEngine, within
 from workers.node import LocalNode
 
@@ -22,6 +23,7 @@ class Inbox:
     def __init__(self, services: Services) -> None:
         self._services = services
         self.nodes: dict[str, tuple[HostedEngine, LocalNode]] = {}
+        self._checkers: dict[str, Checker] = {}
 
     def run_attempt(self, node: str, job: str, token: str) -> None:
         if node in self.nodes and not self._attempt(node, token):
@@ -50,6 +52,12 @@ class Inbox:
                 _best_effort,
                 lambda: store.run("answer_probe", node=node, probe=probe, failure=probe_failure(local)),
             )
+
+    def check(self, node: str, job: str, attempt: int, model: str, endpoint: str) -> None:
+        if node in self.nodes:
+            self._checkers = {name: each for name, each in self._checkers.items() if name in self.nodes}
+            checker = self._checkers.setdefault(node, Checker(self._services.store, self.nodes[node][1]))
+            checker.ask(Suspicion(job, attempt, model, endpoint))
 
     def ask(self, node: str, question: Question, gateway: str, reply: str) -> None:
         if node in self.nodes:

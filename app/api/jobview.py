@@ -30,7 +30,7 @@ def job_summary(job: Job) -> Json:
         "started_at": _seconds(attempts[0].started) if attempts else None,
         "first_token_at": _seconds(job.first_token),
         "ended_at": _seconds(job.ended),
-        "expires_at": _seconds(job.text_until or job.deadline),
+        "expires_at": _seconds(job.text_until or (None if job.no_deadline and attempts else job.deadline)),
         "waited": job.waited / 1000,
         "result": None,
         "error": job.error and openai_error(JobFailed(job.error)) | {"status": job.error.status},

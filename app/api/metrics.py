@@ -72,6 +72,8 @@ class _Cluster(Collector):
                 "expired": lambda t: t.expired,
             },
         )
+        text = "Those of the failed jobs whose request was at fault."
+        yield self._counter("jobs_rejected", text, None, {"": lambda t: t.rejected})
         yield self._counter(
             "tokens",
             "Tokens of ended jobs. The cached ones are among the prompt's.",

@@ -12,7 +12,6 @@ import msgspec
 
 from app.batches.files import read_file
 from app.batches.ledger import CANCELLED, EXPIRED, Ledger, Line, Superseded, with_logs
-from app.batches.pace import Pace
 from app.batches.space import spare_memory
 from app.batches.text import numbered_lines
 from app.batches.turns import Turn
@@ -23,7 +22,7 @@ from tasks.budget import JOB_OVERHEAD
 from tasks.engine import Json
 from tasks.errors import Refusal
 from tasks.jobs import Submission
-from tasks.records import Failure, Job, Usage
+from tasks.records import Failure, Job
 from tasks.store import ms, script_call
 
 # Of one step, which keeps both the runner's turns and its bursts on Redis short.
@@ -39,13 +38,11 @@ _NO_ROOM = "Redis has no room for more results. Delete some files, or give it mo
 
 
 class Run:
-    def __init__(self, intake: Intake, ledger: Ledger, pace: Pace) -> None:
-        self._intake, self._store, self._ledger, self._pace = intake, intake.store, ledger, pace
+    def __init__(self, intake: Intake, ledger: Ledger) -> None:
+        self._intake, self._store, self._ledger = intake, intake.store, ledger
         batch = ledger.batch
         self.model = str(batch.model)  # once a line has been queued, the model behind an alias
-        self._caller = Caller(
-            batch.key and msgspec.structs.replace(batch.key, limits=None), batch.key_digest, batch.guest
-        )
+        self._caller = Caller(batch.key, batch.key_digest, batch.guest)
         self._unread: Iterator[tuple[Line, Json] | None] | None = self._read()
         self._ready: deque[tuple[Line, Json]] = deque()
         self._flying: dict[str, Line] = {}
@@ -70,10 +67,6 @@ class Run:
         else:
             self._ledger.end("expired" if ending else "completed")
         return busy or bool(ending)
-
-    def close(self) -> None:
-        for job_id in self._flying:
-            self._pace.withdraw(job_id)
 
     def _read(self) -> Iterator[tuple[Line, Json] | None]:
         """None for each line that needs nothing, so that the reader can keep to its time."""
@@ -106,7 +99,6 @@ class Run:
         known = jobs.get_jobs(self._store, [line.job_id for line, _ in found])
         for (line, body), job in zip(found, known, strict=True):
             if job:
-                self._pace.start(job)
                 self._follow(line, job)
             else:
                 self._ready.append((line, body))
@@ -124,8 +116,6 @@ class Run:
 
     def _settle(self, ended: list[Job], instead: Failure | None = None) -> None:
         for job, log in with_logs(self._store, ended):
-            usage = job.usage or Usage()
-            self._pace.finish(job.id, usage.prompt_tokens + usage.completion_tokens)
             overdue = EXPIRED if job.status == "expired" else None
             self._ledger.add_job(self._flying.pop(job.id), job, log, instead or overdue)
 
@@ -133,19 +123,20 @@ class Run:
         if time.monotonic() < self._paused_until:
             return False
         self._ledger.waiting = None
+        key = self._caller.key
+        if (most := key and key.limits and key.limits.concurrency) and most < window:
+            window = most
+            if self._ready:
+                self._ledger.waiting = f"The key is limited to {most} jobs at once."
         spare = _WINDOW_BYTES - sum(line.size for line in self._flying.values())
         taken: list[tuple[Line, Json, Submission]] = []
         while self._ready and len(self._flying) < window and spare > 0:
-            self._ledger.waiting = self._pace.obstacle()
-            if self._ledger.waiting:
-                break
             line, body = self._ready.popleft()
             try:
                 submission = self._prepare(line, body, now)
             except Refusal as refusal:
                 self._refused(line, refusal)
                 continue
-            self._pace.start(submission.job)
             self._flying[line.job_id] = line
             taken.append((line, body, submission))
             spare -= line.size
@@ -187,7 +178,6 @@ class Run:
                 self._follow(line, outcome.job)
                 continue
             del self._flying[line.job_id]
-            self._pace.withdraw(line.job_id)
             if outcome.status in (429, 503):
                 later.append((line, body))
                 self._ledger.waiting, self._paused_until = outcome.message, time.monotonic() + _PAUSE_SECONDS

@@ -16,7 +16,6 @@ import redis
 
 from app.batches.checking import Check
 from app.batches.ledger import Ledger, Superseded
-from app.batches.pace import Pace
 from app.batches.records import Batch, Problem
 from app.batches.run import Run
 from app.batches.settings import RunnerSettings
@@ -55,7 +54,6 @@ class Runner:
         self._intake, self._store, self._settings = intake, intake.store, settings
         self._lease = Lease(self._store, LEASE, settings.batch_lease, f"{socket.gethostname()}-{os.getpid()}")
         self._held: dict[str, _Held] = {}
-        self._paces: dict[str, Pace] = {}
         self._slots: dict[str, int] = {}
         self._retry_at: dict[str, float] = {}
         self._survey_at, self._now = 0.0, 0
@@ -68,7 +66,7 @@ class Runner:
             except Exception as error:
                 if not isinstance(error, OUTAGES):
                     log.exception("batches.failed")
-                self._drop_all()
+                self._held.clear()
                 stop.wait(_SURVEY_SECONDS if isinstance(error, OUTAGES) else _RETRY_SECONDS)
         with suppress(redis.RedisError):
             self._lease.release()
@@ -98,7 +96,7 @@ class Runner:
         store = self._store
         names = sorted(each.decode() for each in store.execute(("SMEMBERS", store.key("unfinished")))[0])
         if not names or not self._lease.renew():
-            self._drop_all()
+            self._held.clear()
             return
         texts, clock = store.execute(("MGET", *(store.key("batch", name) for name in names)), ("TIME",))
         self._now = int(clock[0]) * 1000 + int(clock[1]) // 1000
@@ -108,21 +106,18 @@ class Runner:
         }
         self._retry_at = {name: at for name, at in self._retry_at.items() if at > time.monotonic()}
         for name in self._held.keys() - set(names):
-            self._drop(name)
+            self._held.pop(name)
         for name, text in zip(names, texts, strict=True):
             if text is None:
                 store.execute(("SREM", store.key("unfinished"), name))
             elif name not in self._retry_at:
                 self._notice(msgspec.json.decode(text, type=Batch))
-        owners = {held.ledger.batch.owner for held in self._held.values()}
-        self._paces = {owner: pace for owner, pace in self._paces.items() if owner in owners or not pace.idle}
 
     def _notice(self, batch: Batch) -> None:
         held = self._held.get(batch.id)
         if held and held.ledger.batch.step == batch.step:
             held.ledger.batch = batch
         else:
-            self._drop(batch.id)
             self._held[batch.id] = _Held(Ledger(self._store, batch))
 
     def _guarded_step(self, name: str, held: _Held, ended: list[str], window: int) -> bool:
@@ -132,18 +127,18 @@ class Runner:
         except OUTAGES:
             raise
         except Superseded:
-            self._drop(name)
+            self._held.pop(name)
             return False
         except Exception:
             log.exception("batch.stalled", batch=name)
             self._retry_at[name] = time.monotonic() + _RETRY_SECONDS
-            self._drop(name)
+            self._held.pop(name)
             return False
         if (batch := held.ledger.batch).ended:
             log.info(
                 "batch.ended", batch=name, status=batch.status, completed=batch.completed, failed=batch.failed
             )
-            self._drop(name)
+            self._held.pop(name)
         return busy
 
     def _step(self, held: _Held, ended: list[str], window: int) -> bool:
@@ -155,8 +150,7 @@ class Runner:
                 held.ledger.end("completed")
                 return False
             if not held.run:
-                pace = self._paces.setdefault(batch.owner, Pace(batch.key.limits if batch.key else None))
-                held.run = Run(self._intake, held.ledger, pace)
+                held.run = Run(self._intake, held.ledger)
             return held.run.step(ended, window, self._now)
         except Refusal as refusal:
             if refusal.code != "file_not_found":
@@ -178,11 +172,3 @@ class Runner:
             else:
                 ledger.write(total=check.census.total, model=check.census.model)
         return True
-
-    def _drop(self, name: str) -> None:
-        if (held := self._held.pop(name, None)) and held.run:
-            held.run.close()
-
-    def _drop_all(self) -> None:
-        for name in list(self._held):
-            self._drop(name)

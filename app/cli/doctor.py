@@ -19,7 +19,7 @@ from app.scaling.status import overview
 from tasks.budget import Budget
 from tasks.connection import redis_address
 from tasks.errors import SetupError
-from tasks.fleet import list_nodes
+from tasks.fleet import list_nodes, missing_nodes
 from tasks.lease import CLOCK_LEASE, lease_holder
 from tasks.settings import RedisSettings, setting
 from tasks.stats import model_stats
@@ -220,11 +220,13 @@ def _count_processes(store: Store, info: dict[str, Any]) -> tuple[int, int]:
 
 def _cluster(store: Store) -> Iterator[Finding]:
     nodes = [node for node in list_nodes(store) if node.state != "lost"]
-    ailing = [node for node in nodes if node.state in ("starting", "down", "unhealthy")]
+    ailing = [node for node in nodes if node.ailing or node.state == "starting"]
+    missing = missing_nodes(store)
     scaling = overview(store)
-    text = f"{sum(node.state == 'ready' for node in nodes)} of {len(nodes)} ready."
-    if ailing:
-        notes = [f"{node.spec.name}: {node.note or node.unhealthy or node.state}" for node in ailing]
+    text = f"{sum(node.state == 'ready' for node in nodes)} of {len(nodes) + len(missing)} ready."
+    if ailing or missing:
+        notes = [f"{node.spec.name}: {node.trouble or node.state}" for node in ailing]
+        notes += [f"{node.name}: it left without a drain; see `inferq dismiss`" for node in missing]
         yield Finding("nodes", "warn", text, "\n".join(notes[:MOST_NAMED]))
     elif nodes or scaling.provider:
         yield Finding("nodes", "ok", text)

@@ -20,6 +20,8 @@ COMMANDS = {
     "batch": "Run a file of prompts.",
     "status": "Show the queue and the nodes.",
     "drain": "Let a worker finish its jobs and exit.",
+    "dismiss": "Stop the warning about a node that is gone.",
+    "rules": "Show the rules for routing and history.",
     "models": "Declare models, aliases and policies.",
     "keys": "Manage API keys and see their usage.",
     "signin": "Print a link that signs a browser in as the admin.",

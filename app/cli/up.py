@@ -17,6 +17,7 @@ from app.cli.local.supervisor import Stage, Supervisor
 from app.cli.local.watch import Watch, local_url
 from app.cli.options import with_settings
 from app.cli.web import WEB_SETTINGS
+from app.intake.rules import store_rules
 from app.scaling.models import declare_local, forget_local
 from app.scaling.providers.local import machine_gpus
 from app.scaling.scaler import SCALER_LEASE
@@ -78,6 +79,8 @@ def command(**settings: Any) -> None:
             if supervisor.stopping:
                 return
             store = open_store(redis)
+            if program:  # its flags are all that this cluster has
+                store_rules(store, settings["queue"])
             _declare(store, plan, settings["scaler"])
             watch = Watch(store, supervisor, console, plan, gateway)
 

@@ -1,3 +1,4 @@
+from contextlib import closing
 from typing import Any
 
 import click
@@ -27,6 +28,7 @@ WEB_SETTINGS: dict[str, type] = {
 def command(**settings: Any) -> None:
     """Run the gateway: the API, the web form and the dashboard."""
     from app.api.server import serve
+    from app.intake.rules import offer_rules
     from tasks.store import open_store
 
     def make_app() -> Any:
@@ -36,8 +38,9 @@ def command(**settings: Any) -> None:
 
     configure_logs(settings["logs"])
     settings["gateway"].bind_host()
-    open_store(settings["redis"]).close()
     local_key = None if settings["gateway"].admin_key else _local_key(settings["redis"])
+    with closing(open_store(settings["redis"])) as store:
+        offer_rules(store, settings["queue"])
     serve(settings["gateway"], make_app)
 
 

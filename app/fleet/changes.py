@@ -125,7 +125,7 @@ def _entry(asked: NewWorker, now: int) -> BridgedEngine:
         bootstrap_port=asked.bootstrap_port,
         tokenizer_path=asked.tokenizer_path,
         chat_template=asked.chat_template,
-        policy_hint=hint,  # type: ignore[arg-type]
+        policy_hint=hint,
         labels=labels,
         added=now,
     )

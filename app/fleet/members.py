@@ -92,7 +92,7 @@ def node_entry(node: Node) -> Json:
         "name": spec.name,
         "worker": spec.worker,
         "state": node.state,
-        "note": node.note or node.unhealthy,
+        "note": node.trouble,
         "paused": node.paused,
         "breaker": node.breaker,
         "slots": spec.slots,

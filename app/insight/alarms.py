@@ -9,6 +9,7 @@ from app.insight.formats import duration, plural
 from app.scaling.status import overview
 from tasks.bridged import unadopted
 from tasks.budget import Budget
+from tasks.fleet import missing_nodes
 from tasks.records import Node
 from tasks.stats import ModelStats
 from tasks.store import Store
@@ -18,6 +19,7 @@ Kind = Literal[
     "missing_role",
     "no_node",
     "ailing_nodes",
+    "lost_nodes",
     "no_bridge",
     "redis_evicts",
     "redis_full",
@@ -63,15 +65,19 @@ def _of_models(models: list[ModelStats], nodes: list[Node]) -> Iterator[Alarm]:
 
 
 def _of_nodes(store: Store, nodes: list[Node]) -> Iterator[Alarm]:
-    ailing = [
-        node.spec.name for node in nodes if node.state in ("down", "unhealthy") or node.breaker == "open"
-    ]
-    if ailing:
-        names = ", ".join(ailing[:5]) + (", …" if len(ailing) > 5 else "")
-        yield Alarm("ailing_nodes", f"{plural(len(ailing), 'node is', 'nodes are')} failing: {names}")
+    if ailing := [node.spec.name for node in nodes if node.ailing]:
+        yield Alarm("ailing_nodes", f"{plural(len(ailing), 'node is', 'nodes are')} failing: {_few(ailing)}")
+    if missing := missing_nodes(store):
+        names = _few([f"{node.name} ({node.model})" for node in missing])
+        text = f"{plural(len(missing), 'node has', 'nodes have')} left without a drain: {names}."
+        yield Alarm("lost_nodes", f"{text} Start a worker in its place, or run `inferq dismiss NAME`.")
     if orphans := unadopted(store):
         text = f"{plural(len(orphans), 'added engine has', 'added engines have')} no bridge."
         yield Alarm("no_bridge", f"{text} Start `inferq worker --bridge`.")
+
+
+def _few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (", …" if len(names) > 5 else "")
 
 
 def _of_redis(store: Store, memory: dict[str, Any]) -> Iterator[Alarm]:

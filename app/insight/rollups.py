@@ -164,7 +164,7 @@ def _totals(stats: list[ModelStats]) -> list[int]:
     rows = [
         (
             t.arrivals,
-            t.failed + t.expired,
+            t.failed - t.rejected + t.expired,
             t.prompt_tokens,
             t.completion_tokens,
             t.cached_tokens,

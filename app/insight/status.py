@@ -119,7 +119,7 @@ def _node_report(node: Node) -> NodeReport:
         role=node.spec.role,
         models=node.spec.models,
         state=node.state,
-        note=node.note or node.unhealthy,
+        note=node.trouble,
         breaker=node.breaker,
         slots=node.spec.slots,
         in_flight=node.running,

@@ -15,6 +15,7 @@ OUTCOMES = {
     "stalled": "The engine stopped sending.",
     "unreachable": "The engine could not be reached.",
     "busy": "The engine was busy.",
+    "out_of_quota": "The service's quota has run out.",
     "unclaimed": "The node never took the job up.",
     "drained": "The node was drained.",
     "preempted": "It gave its slot to a more urgent job.",

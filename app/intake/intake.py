@@ -10,16 +10,18 @@ from app.intake.callers import Caller
 from app.intake.offload import Offload
 from app.intake.orders import Order as Order
 from app.intake.orders import digest, examine
+from app.intake.rules import rules_of
 from app.intake.settings import QueueSettings
 from tasks import jobs
 from tasks.budget import Budget, redis_full
 from tasks.durability import Durability
 from tasks.errors import Refusal
 from tasks.jobs import Accepted, Submission
-from tasks.records import Job, Kind, Priority, Rules
+from tasks.records import Job, Kind, Priority
 from tasks.store import Store, ms
 
 _USUAL_CLASS: dict[Kind, Priority] = {"request": "interactive", "job": "normal", "batch": "batch"}
+_JOB_WAIT = 86400
 
 
 class Intake:
@@ -27,7 +29,7 @@ class Intake:
         self.store, self.settings = store, settings
         self.budget = Budget(store, settings.memory_budget)
         self.durability = Durability(store, settings.durability)
-        self._rules = _rules(settings)
+        self._rules = rules_of(settings)
         self.offload = Offload()
 
     def submit(self, order: Order, gateway: str | None = None) -> Accepted:
@@ -58,7 +60,8 @@ class Intake:
         else:
             facts, raw = examine(order.raw, order)
         plain = order.kind == "request"
-        timeout = order.timeout or (settings.request_timeout if plain else settings.job_timeout)
+        limit = order.timeout or (settings.request_timeout if plain else settings.job_timeout)
+        timeout = limit or (settings.wait_timeout if plain else _JOB_WAIT)
         job = Job(
             id=order.id,
             kind=order.kind,
@@ -73,6 +76,7 @@ class Intake:
             max_tokens=facts.max_tokens,
             wait=ms(settings.wait_timeout if plain else timeout),
             timeout=ms(timeout),
+            no_deadline=limit is None,
             keep=ms(settings.request_retention if plain else settings.job_retention),
             grace=ms(settings.gateway_grace),
             max_attempts=settings.max_attempts,
@@ -111,22 +115,3 @@ class Intake:
             metadata=msgspec.json.decode(job.metadata or "null"),
             retry_of=job.id,
         )
-
-
-def _rules(settings: QueueSettings) -> Rules:
-    rules = Rules(
-        digest="",
-        hold=ms(settings.affinity_hold),
-        prefill_rate=settings.prefill_rate,
-        prefix_index=settings.prefix_index,
-        batch_share=settings.batch_share,
-        batch_floor=settings.batch_floor,
-        slow=ms(settings.slow_after),
-        history=settings.history,
-        history_age=ms(settings.history_age),
-        mixed_policy=settings.policy,
-        prefill_policy=settings.prefill_policy,
-        decode_policy=settings.decode_policy,
-    )
-    rules.digest = digest(rules)[:8]
-    return rules

@@ -8,8 +8,15 @@ from tasks.settings import setting
 @dataclass(frozen=True)
 class QueueSettings:
     wait_timeout: float = setting(300.0, "Seconds that a request may wait for a slot.", least=0.01)
-    request_timeout: float = setting(900.0, "Seconds that a request may live.", least=0.01)
-    job_timeout: float = setting(86400.0, "Seconds that a /v1/jobs job may live.", least=0.01, most=3e7)
+    request_timeout: float | None = setting(
+        None, "Seconds that a request may live; by default for as long as it makes progress.", least=0.01
+    )
+    job_timeout: float | None = setting(
+        None,
+        "Seconds that a /v1/jobs job may live; by default it may wait for a day, and run for longer.",
+        least=0.01,
+        most=3e7,
+    )
     request_retention: float = setting(60.0, "Seconds that a request's text stays after its end.", least=1)
     job_retention: float = setting(86400.0, "Seconds that a /v1/jobs result stays.", least=1, most=3e7)
     gateway_grace: float = setting(

@@ -66,6 +66,8 @@ def _rows_of(store: Store, day: int, names: dict[str, str]) -> list[UsageRow]:
     rows: dict[tuple[str, str], UsageRow] = {}
     for field, count in store.redis.hscan_iter(store.key("usage", str(day)), count=500):
         measure, owner, model = field.decode().split(":", 2)
+        if measure not in UsageRow.__struct_fields__:  # a newer release may count more
+            continue
         row = UsageRow(_EPOCH + timedelta(day), owner, names.get(owner, owner), model)
         setattr(rows.setdefault((owner, model), row), measure, int(count))
     return sorted(rows.values(), key=lambda row: (row.name, row.key, row.model))

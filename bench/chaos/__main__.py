@@ -24,7 +24,6 @@ def main():
     parser.add_argument("--fault-every", type=float, help="mean seconds between faults, two at most at once")
     parser.add_argument("--longest-freeze", type=float, help="most seconds between SIGSTOP and SIGCONT")
     parser.add_argument("--token-delay", type=float, help="seconds between an engine's tokens")
-    parser.add_argument("--max-attempts", type=int, help="as the gateway's setting")
     parser.add_argument("--patience", type=float, help="seconds after which a stream counts as stuck")
     parser.add_argument("--time-limit", type=float, help="seconds after which no more streams are begun")
     parser.set_defaults(**vars(Plan()))

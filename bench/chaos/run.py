@@ -34,8 +34,6 @@ class Plan:
     # Freezes fall on both sides of the 3 s after which a node loses its jobs, and of the stall deadline.
     longest_freeze: float = 6.0
     token_delay: float = 0.05
-    # At this rate of faults, a few innocent jobs meet the usual three before their first token.
-    max_attempts: int = 10
     patience: float = 120.0
     time_limit: float = 3600.0
 
@@ -62,9 +60,7 @@ def run(plan, folder):
             "gateway_grace": plan.patience,
             "history": 10 * plan.streams,
         }
-        cluster = stack.enter_context(
-            Cluster(settings, folder, max_attempts=plan.max_attempts, **kept, **SETTINGS)
-        )
+        cluster = stack.enter_context(Cluster(settings, folder, **kept, **SETTINGS))
         fleet = Fleet(cluster, server, far.redis_url if far else server.url, plan.split, plan.token_delay)
         began, done = time.monotonic(), threading.Event()
         with ThreadPoolExecutor(1) as saboteur:

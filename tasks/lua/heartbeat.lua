@@ -10,6 +10,7 @@ if not node then return nil end
 local spec = node.spec
 
 if node.lost then
+  missing.remove(node.id)
   fleet_event('returned', spec.name, 'it is heard again')
 elseif node.note ~= args.note and (node.note == nil or args.note == nil) then
   local trouble = spec.endpoints and 'engine_down' or 'starting'
@@ -19,7 +20,7 @@ if args.draining and not node.draining then fleet_event('draining', spec.name, '
 if args.revivals ~= node.revivals then
   -- The engine was down and is back: its past says nothing of it, and its cache is gone.
   close_breaker(node)
-  node.revivals, node.unhealthy, node.streak, node.flushed = args.revivals, nil, nil, node.fed
+  node.revivals, node.unhealthy, node.streak, node.failing, node.flushed = args.revivals, nil, nil, nil, node.fed
 end
 if node.unhealthy and not node.probe and now - node.probed > max(VERDICT_LASTS, 3 * node.probe_interval) then
   node.unhealthy = nil

@@ -2,6 +2,7 @@
 -- args: node
 -- result: whether it is gone; if not, call again
 
+missing.remove(args.node)
 local node = get_node(args.node)
 if not node then return true end
 node.draining = true

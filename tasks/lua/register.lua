@@ -13,6 +13,7 @@ else
   fleet_event('joined', spec.name, 'it joined as a ' .. spec.role .. ' node')
 end
 node.spec = spec
+missing.replace_by(node)
 call('HSET', P .. 'node_info', node.id, args.info)
 for _, id in ipairs(spec.models or {}) do
   local model = ensure_model(id)

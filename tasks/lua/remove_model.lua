@@ -10,8 +10,10 @@ changed_models[model.id] = true
 
 local function of_model(name) return P .. name .. ':' .. model.id end
 if call('EXISTS', of_model('pool:mixed'), of_model('pool:prefill'), of_model('pool:decode')) > 0 then return 'nodes' end
-local totals = call('HMGET', of_model('totals'), 'arrivals', 'completed', 'failed', 'cancelled', 'expired')
-if (totals[1] or 0) - (totals[2] or 0) - (totals[3] or 0) - (totals[4] or 0) - (totals[5] or 0) > 0 then return 'jobs' end
+local totals = call('HMGET', of_model('totals'), 'arrivals', 'completed', 'failed', 'cancelled', 'expired', 'moved')
+local unfinished = tonumber(totals[1] or 0)
+for i = 2, #totals do unfinished = unfinished - (totals[i] or 0) end
+if unfinished > 0 then return 'jobs' end
 for _, text in ipairs(call('HVALS', P .. 'aliases')) do
   local alias = cjson.decode(text)
   if alias.model == model.id or alias.previous == model.id then return 'alias' end

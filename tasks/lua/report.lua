@@ -39,24 +39,6 @@ local function note_progress(job, report)
   correct_prompt(job, report.prompt_tokens)
 end
 
--- A prefill engine that dies fails every decode leg that waits for its cache, so those count as one.
-local function counted_already(attempt, node)
-  return attempt.prefill and attempt.node == node.id and not attempt.first_token
-    and node.fails and attempt.started < (node.failed or 0)
-end
-
-local function hand_back(job, node, ending)
-  local cause = ending.outcome
-  if cause == 'busy' then
-    node.busy_until, changed_nodes[node.id] = now + ending.pause, true
-  elseif not BLAMELESS[cause] and (cause == 'stalled' or not counted_already(job.attempt, node)) then
-    count_failure(node, cause == 'stalled')
-  end
-  -- Until a heartbeat says otherwise, so that the job does not come straight back to a dead engine.
-  if cause == 'unreachable' or cause == 'engine_died' then node.up, changed_nodes[node.id] = nil, true end
-  interrupt(job, cause, ending.detail, node.id, node.id)
-end
-
 -- Most reports only add to the log of a job whose record already says all that they do.
 local function unchanged_job(report, first)
   local job = not report.ending and report.offset > 0 and not is_counted(report, first) and peek_job(report.job)
@@ -94,7 +76,10 @@ local function apply(report, first)
   if not ending then return length end
   if ending.outcome == 'completed' or ending.outcome == 'failed' then
     job.usage = ending.usage
-    if ending.outcome == 'completed' then count_success(node) end
+    if ending.outcome == 'completed' then
+      count_success(node)
+      blame.success(job)
+    end
     finish(job, ending.outcome, ending.error, node.id)
   else
     hand_back(job, node, ending)

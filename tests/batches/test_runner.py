@@ -10,7 +10,6 @@ import pytest
 from app.batches import book, files
 from app.batches.imports import batch_from_upload
 from app.batches.ledger import CANCELLED, Ledger, Line, Superseded
-from app.batches.pace import Pace
 from app.batches.readers.recipe import Recipe
 from app.batches.runner import LEASE, Runner
 from app.batches.settings import MOST_REQUESTS, FileSettings, RunnerSettings
@@ -22,7 +21,6 @@ from tasks import jobs
 from tasks.errors import Refusal
 from tasks.eventlog import START, WHOLE, write_entry
 from tasks.models import declare_model
-from tasks.records import Job, Limits
 from tests.batches.support import CHAT, jsonl, line
 from tests.support import until
 
@@ -220,17 +218,3 @@ def test_a_batch_from_an_uploaded_table(rig):
     assert (rig.batch.total, rig.batch.model) == (1, "sim")
     with pytest.raises(BadInput, match="no prompt"):
         start(b"id,prompt\n1,\n")
-
-
-def test_tokens_are_set_aside_at_the_start_and_corrected_at_the_end():
-    now = [0.0]
-    pace = Pace(Limits(tokens=600), lambda: now[0])
-    times = dict.fromkeys(("wait", "timeout", "keep", "grace", "max_attempts"), 1)
-    names = {"kind": "batch", "endpoint": CHAT, "model": "sim", "owner": "k", "priority": "batch"}
-    pace.start(Job(id="a", prompt_tokens=100, max_tokens=500, **times, **names))
-    assert "600 tokens" in pace.obstacle()
-    pace.finish("a", 700)
-    now[0] = 10
-    assert pace.obstacle()
-    now[0] = 10.2
-    assert pace.obstacle() is None

@@ -76,9 +76,10 @@ def test_client_errors_and_back_pressure_leave_the_breaker_closed(cluster):
         sim.fault("status", status=status, times=3, retry_after=0)
         assert web.chat().ok
     assert cluster.node("a").breaker == "closed"
-    sim.fault("status", status=500, times=2)
+    sim.fault("status", status=500, times=None)
     job = web.submit()
     until(lambda: cluster.node("a").breaker == "open")
+    assert "A scripted failure" in cluster.node("a").trouble
     assert cluster.job(job).status == "queued"
 
 

@@ -14,6 +14,7 @@ import msgspec
 
 from app.intake.callers import Caller
 from app.intake.intake import Intake, Order
+from app.intake.rules import store_rules
 from app.intake.settings import QueueSettings
 from tasks import jobs, scripts, stats
 from tasks.apikeys import ApiKey
@@ -58,6 +59,7 @@ class Rig:
 
     def configure(self, **settings):
         self.intake = Intake(self.store, QueueSettings(**settings))
+        store_rules(self.store, self.intake.settings)
 
     def jump(self, seconds):
         """Time passes with no script run at all, as when Redis is away."""
@@ -165,6 +167,33 @@ class Rig:
     def report(self, job_id, tokens=0, outcome=None, node=None, **fields):
         self.claim(job_id, node)
         return self.send(self.report_call(job_id, tokens, outcome, node, **fields))
+
+    def judge_call(self, job_id, verdict, node=None):
+        """What the check found that followed the job's last attempt."""
+        last = self.job(job_id).attempts[-1]
+        faults = [{"job": job_id, "attempt": last.number}]
+        check = f"c{next(self._numbers)}"
+        return script_call(
+            "judge", node=node or last.node, id=check, verdict=verdict, detail=verdict, faults=faults
+        )
+
+    def judge(self, job_id, verdict, node=None):
+        self.store.execute(self.judge_call(job_id, verdict, node))
+
+    def fail(self, job_id, verdict, outcome="engine_error", tokens=0):
+        """The attempt ends in a fault, and its node is checked. Returns that node."""
+        node = self.where(job_id)
+        self.report(job_id, tokens, outcome)
+        self.judge(job_id, verdict)
+        return node
+
+    def until_placed(self, job_id):
+        """Lets time pass until the job runs or has ended, and returns how many seconds that took."""
+        began = self.now
+        while self.job(job_id).status == "queued":
+            assert self.now - began < 200_000
+            self.advance(BEAT / 1000)
+        return (self.now - began) / 1000
 
     def finish(self, job_id):
         self.report(job_id, 1, "completed")

@@ -16,9 +16,10 @@ def test_a_write_needs_the_current_token_and_offset(rig):
 
 def test_an_interrupted_job_goes_to_the_front_and_elsewhere(rig):
     rig.node("a"), rig.node("b")
-    first, other, behind = rig.submit(), rig.submit(), rig.submit()
+    first, other = rig.submit(), rig.submit()
     dead, alive = rig.where(first), rig.where(other)
-    rig.report(first, 1, "engine_died")
+    rig.fail(first, "gone", "engine_died", tokens=1)
+    behind = rig.submit()
     rig.finish(other)
     assert (rig.where(first), rig.where(behind), rig.live(dead)) == (alive, None, {})
 
@@ -77,40 +78,13 @@ def test_blameless_interruptions_never_fail_a_job(rig, cause):
     assert "open_until" not in rig.record("nodes", "a")
 
 
-@pytest.mark.parametrize(("tokens", "attempts"), [(0, 3), (1, 12)])
-def test_failures_are_bounded_and_progress_buys_more(rig, tokens, attempts):
-    for name in "abcd":
-        rig.node(name)
-    job = rig.submit()
-    while not rig.job(job).ended:
-        rig.report(job, tokens, "engine_error")
-    ended = rig.job(job)
-    assert (ended.status, ended.error.code, len(ended.attempts)) == ("failed", "attempts_exhausted", attempts)
-    assert all(f"{each.node_name}: engine_error" in ended.error.message for each in ended.attempts)
-
-
-def test_a_job_that_kills_nodes_fails_alone(rig):
-    rig.node("a", slots=4)
-    poison, *neighbours = (rig.submit() for _ in range(4))
-    while not rig.job(poison).ended:
-        for job in rig.live("a"):
-            rig.claim(job)
-        if poison in rig.live("a"):
-            for job in rig.live("a"):
-                rig.report(job, outcome="engine_died")
-        else:
-            rig.finish(next(iter(rig.live("a"))))
-        rig.beat("a", revivals=rig.counts()["acquires"])
-    assert not any(rig.job(job).status == "failed" for job in neighbours)
-
-
 def test_an_answer_that_was_seen_waits_for_its_own_weights_while_they_live(rig):
     rig.node("a"), rig.node("b")
     job, other = rig.submit(kind="request", body={"stream": True}), rig.submit()
     rig.claim(other)
     rig.node("c", weights="other")
     dead = rig.where(job)
-    rig.report(job, 1, "engine_died")
+    rig.fail(job, "gone", "engine_died", tokens=1)
     rig.silent.add(dead)
     rig.advance(5)
     assert rig.why(job) == "weights"
@@ -135,38 +109,6 @@ def test_a_cancelled_attempt_is_aborted_at_its_node(rig):
     jobs.cancel(rig.store, job)
     assert ("abort_attempt", {"node": "a", "token": token}) in rig.messages("a")
     assert (rig.send(ending), rig.job(job).status, rig.counts()["releases"]) == (OVER, "cancelled", 1)
-
-
-def test_the_breaker_opens_half_opens_and_closes(rig):
-    rig.configure(max_attempts=99)
-    rig.node("a", slots=4)
-    job = rig.submit()
-    for _ in range(4):
-        rig.report(job, outcome="engine_error")
-    # A client's mistake neither counts nor clears the count.
-    rig.report(rig.submit(), outcome="failed")
-    assert rig.where(job) == "a"
-    rig.report(job, outcome="engine_error")
-    others = [rig.submit() for _ in range(4)]
-    rig.advance(9.5)
-    assert rig.live("a") == {}
-    rig.advance(0.5)
-    assert list(rig.live("a")) == [job]
-    rig.finish(job)
-    assert list(rig.live("a")) == others[:1]
-    rig.finish(others[0])
-    assert len(rig.live("a")) == 3
-
-
-def test_failures_outside_the_window_do_not_add_up(rig):
-    rig.configure(max_attempts=99)
-    rig.node("a", claim_timeout=10**6)
-    job = rig.submit()
-    for _ in range(2):
-        for _ in range(4):
-            rig.report(job, outcome="engine_error")
-        assert rig.where(job) == "a"
-        rig.advance(61)
 
 
 def test_probes_have_thresholds_both_ways_and_end_no_job(rig):

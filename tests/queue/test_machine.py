@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tasks import jobs, stats
+from tasks import jobs, models, stats
 from tasks.errors import Refusal
 from tasks.records import PRIORITIES, STATUSES
 from tasks.settings import RedisSettings
@@ -16,9 +16,24 @@ from tasks.store import Store, script_call
 from tests.queue.rig import open_rig
 
 POLICIES = ["cache_aware", "least_loaded", "power_of_two", "round_robin", "random", "blur"]
-OUTCOMES = ["completed", "failed", "engine_died", "engine_error", "stalled", "busy", "unreachable", "drained"]
+OUTCOMES = [
+    *("completed", "failed", "engine_died", "engine_error", "stalled"),
+    *("busy", "out_of_quota", "unreachable", "drained"),
+]
 # What an idle cluster may keep without an expiry: counts, and what is known of its models.
-LASTING = {"layout", "seq", "pulse", "stats", "events", "models", "totals", "test"}
+LASTING = {
+    "layout",
+    "seq",
+    "pulse",
+    "stats",
+    "events",
+    "models",
+    "totals",
+    "rules",
+    "missing",
+    "aliases",
+    "test",
+}
 
 picks = st.integers(0, 99)
 node_shapes = st.fixed_dictionaries(
@@ -67,6 +82,9 @@ class Queue(RuleBasedStateMachine):
         )
         for shape in first:
             self.join(shape)
+        with suppress(Refusal):  # unless no node has "n"
+            models.set_alias(self.store, "both", "m")
+            models.set_alias(self.store, "both", "n", 50)
 
     @rule(shape=node_shapes)
     def join(self, shape):
@@ -78,7 +96,7 @@ class Queue(RuleBasedStateMachine):
         priority=st.sampled_from(PRIORITIES),
         kind=st.sampled_from(["request", "job"]),
         owner=st.sampled_from(["a", "b"]),
-        model=st.sampled_from(["m", "m", "n"]),
+        model=st.sampled_from(["m", "m", "n", "both"]),
         text=st.sampled_from(["Hi", "x " * 2000, "y " * 2000]),
         stream=st.booleans(),
     )
@@ -103,6 +121,13 @@ class Queue(RuleBasedStateMachine):
             node = job.attempt.prefill if on_prefill and job.attempt.prefill else job.attempt.node
             self.send(script_call("claim", job=job.id, token=job.attempt.token, node=node))
             self.send(self.rig.report_call(job.id, tokens, outcome, node))
+
+    @rule(pick=picks, verdict=st.sampled_from(["works", "works", "busy", "errs", "hangs", "gone"]))
+    def judge(self, pick, verdict):
+        if found := [job for job in self.known_jobs() if job.attempts]:
+            job = found[pick % len(found)]
+            node = (pick % 2 and job.attempts[-1].prefill) or None
+            self.send(self.rig.judge_call(job.id, verdict, node))
 
     @rule(pick=picks, tokens=st.integers(1, 3000))
     def hand_off(self, pick, tokens):

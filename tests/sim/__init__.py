@@ -23,11 +23,12 @@ The gate
     sim.release()
 
 Faults: sim.fault(kind, after=0, times=1, status=500, message="...", retry_after=1)
-    status    refuse with that HTTP status          error     an error event with that status
+    status    refuse with that status (and `body`)  error     an error event with that status
     abort     finish_reason "abort"                 truncate  [DONE] without a finish
     garbage   an event that is not JSON             hangup    close the connection
     reset     reset the connection                  stall     send nothing more
     silence   send nothing, not even headers        exit      end the process
+    A worker's check after a fault meets only a fault with times=None, and counts under `checks`, not `seen`.
     Health is set by sim.configure(health_delay=5) or sim.configure(health_status=503).
 
 A request can script itself, with a field in its body:

@@ -10,6 +10,14 @@ from tests.sim import text
 from tests.sim.http import Refuse
 
 HISTORY = 2000
+CHECK_PROMPT = "Are you there?"  # as in workers/checks.py
+
+
+def is_check(body):
+    """Whether a worker sent it, to see after a fault if the engine still works."""
+    return CHECK_PROMPT in (body.get("prompt"), body.get("input")) or body.get("messages") == [
+        {"role": "user", "content": CHECK_PROMPT}
+    ]
 
 
 class Break(Exception):
@@ -69,7 +77,7 @@ class Model:
         self.running = self.held = 0
         self.records = deque(maxlen=HISTORY)
         names = "seen completed aborted most_at_once prompt_tokens cached_tokens tokens flushes connections"
-        self.counts = dict.fromkeys(names.split(), 0)
+        self.counts = dict.fromkeys([*names.split(), "checks"], 0)
 
     def stats(self):
         return self.counts | {"running": self.running, "waiting": len(self.queue), "held": self.held}
@@ -86,12 +94,18 @@ class Model:
     def record(self, request, body):
         record = {"path": request.path, "headers": request.headers, "body": body, "at": time.time()}
         record |= {"state": "waiting", "tokens": 0}
-        self.records.append(record)
-        self.counts["seen"] += 1
+        if is_check(body):
+            self.counts["checks"] += 1
+        else:
+            self.records.append(record)
+            self.counts["seen"] += 1
         return record
 
     def script(self, job):
         """Give the job the fault and the gate that are meant for it."""
+        if is_check(job.record["body"]):
+            job.fault = next((fault for fault in self.faults if fault.get("times") is None), None)
+            return
         own = job.script
         fresh = own.get("always") or not text.split(job.subject)[1]
         if fresh and own.get("on", self.options.name) == self.options.name:

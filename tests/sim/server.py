@@ -154,6 +154,9 @@ class OpenAI:
             fault = job.fault or {}
             if fault.get("fault") == "status":
                 headers = {"retry-after": fault["retry_after"]} if "retry_after" in fault else {}
+                if "body" in fault:
+                    job.record["state"] = "failed"
+                    return connection.send(fault["body"], fault["status"], headers)
                 raise Refuse(fault.get("status", 500), fault.get("message", "A scripted failure."), headers)
             if self.model.is_full():
                 job.record["state"] = "failed"

@@ -1,14 +1,15 @@
-"""Whose fault an engine's error is: the client's, nobody's or the node's."""
+"""What kind of error an engine has sent. Who caused a Fault is found out later, by checking the node."""
 
 import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
-from tasks.engine import CHAT, Busy, EngineError, Fault, Json, Rejected
+from tasks.engine import CHAT, Busy, EngineError, Fault, Forbidden, Json, OutOfQuota, Rejected
 from workers.engines.transport import parse_json
 
 MAX_MESSAGE = 2000
+NO_QUOTA = "insufficient_quota"
 
 # For errors inside a stream, which have no status of their own. OpenAI's and Anthropic's names.
 STATUS_OF_TYPE = {
@@ -21,6 +22,7 @@ STATUS_OF_TYPE = {
     "request_too_large": 413,
     "rate_limit_error": 429,
     "rate_limit_exceeded": 429,
+    NO_QUOTA: 429,
     "overloaded_error": 503,
 }
 QUEUE_FULL = re.compile(r"queue is full|queue full", re.IGNORECASE)
@@ -52,9 +54,13 @@ def from_status(status: int, raw: str, route: str, headers: Mapping[str, str] | 
     """`raw` must be free of secrets."""
     error = error_object(raw)
     message = error["message"] or f"HTTP {status}"
+    # By its code alone: some services use the same words in the message of a limit that passes.
+    if status == 402 or NO_QUOTA in (error.get("code"), error.get("type")):
+        return OutOfQuota(f"The service's quota has run out: {message}")
     if status in (401, 403):
         # Without its text: services quote part of the key there.
-        return Fault(f"The engine refused the worker's key (HTTP {status}); check --engine-api-key.")
+        text = f"The engine refused the worker's key (HTTP {status}); check --engine-api-key."
+        return Forbidden(text, message) if status == 403 else Fault(text)
     if status in (429, 503, 529) or (status >= 500 and QUEUE_FULL.search(message)):
         return Busy(f"The engine is busy: {message}", _retry_after(headers or {}))
     if lacks_route(status, error):
@@ -66,7 +72,7 @@ def from_status(status: int, raw: str, route: str, headers: Mapping[str, str] | 
         return Fault(f"The engine has no route {route}; check its URL.")
     if status == 404 and "model" in f"{message} {error.get('code')}".lower():
         return Fault(f"The engine no longer has the model: {message}")
-    if 400 <= status < 500 and status not in (402, 407, 408):
+    if 400 <= status < 500 and status not in (407, 408):
         return Rejected(status, message, error=error)
     return Fault(f"The engine failed (HTTP {status}): {message}")
 

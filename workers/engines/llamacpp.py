@@ -1,7 +1,7 @@
 """llama.cpp's server."""
 
 import re
-from collections.abc import Generator, Mapping
+from collections.abc import Generator
 from contextlib import closing
 
 from tasks.engine import (
@@ -15,19 +15,12 @@ from tasks.engine import (
     EngineLoad,
     Json,
     Output,
-    Rejected,
 )
-from workers.engines import counts, failures, metrics, resume
+from workers.engines import counts, metrics, resume
 from workers.engines.facts import nested, objects, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
-# It answers these mistakes of the client's with a 500.
-BAD_REQUEST = re.compile(
-    r"^Failed to parse (tools|messages|tool call arguments)|input is not supported|^'\w+' is required"
-    r"|^\[json\.exception|^Invalid (url|tool_choice)|requires --jinja|is too large to process"
-    r"|Jinja Exception|cannot be greater than the number of slots"
-)
 
 
 class LlamaCppEngine(OpenAIEngine):
@@ -102,12 +95,6 @@ class LlamaCppEngine(OpenAIEngine):
                     "llama.cpp empties its cache only when it is started with --slot-save-path."
                 )
             self.require(reply, "/slots")
-
-    def failure(self, status: int, text: str, route: str, headers: Mapping[str, str]) -> EngineError:
-        message = failures.error_object(text)["message"]
-        if status == 500 and BAD_REQUEST.search(message):
-            return Rejected(400, message, error={"message": message, "type": "invalid_request_error"})
-        return super().failure(status, text, route, headers)
 
     def request_body(self, call: Call) -> Json:
         body = super().request_body(call)

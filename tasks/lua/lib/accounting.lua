@@ -1,49 +1,12 @@
--- A key's limits, its usage by day, and a model's running totals. A job counts once, when it ends.
+-- A key's usage by day, and a model's running totals. A job counts once, when it ends.
 
-local MINUTE, DAY = 60000, 86400000
+local DAY = 86400000
 local USAGE_DAYS = 400
 -- The same as FIRST_TOKEN_BOUNDS in tasks/stats.py.
 local FIRST_TOKEN_BOUNDS = {5, 10, 25, 50, 100, 250, 500, 1000, 2000, 5000, 10000, 30000, 60000, 300000}
 
--- A bucket holds a minute's allowance and refills evenly. Its key keeps what is spent, and when that was.
-local function spent(owner, unit, rate)
-  local state = call('GET', P .. 'rate:' .. unit .. ':' .. owner)
-  if not state then return 0 end
-  local amount, at = state:match('(%S+) (%S+)')
-  return max(0, amount - (now - at) * rate / MINUTE)
-end
-
-local function spend(owner, unit, rate, amount)
-  local total = max(0, spent(owner, unit, rate) + amount)
-  call('SET', P .. 'rate:' .. unit .. ':' .. owner, total .. ' ' .. now, 'PX', ceil(total * MINUTE / rate) + 1)
-end
-
--- The limit that a new job would break and the ms until it would not, or nothing.
-local function broken_limit(job)
-  local limits = job.limits or {}
-  if limits.concurrency and call('SCARD', P .. 'open:' .. job.owner) >= limits.concurrency then
-    return 'concurrency', 1000
-  end
-  for _, unit in ipairs({'requests', 'tokens'}) do
-    local rate = limits[unit]
-    local over = rate and spent(job.owner, unit, rate) + 1 - rate
-    if over and over > 0 then return unit, ceil(over * MINUTE / rate) end
-  end
-end
-
 local function add_total(job, name, amount)
   if amount ~= 0 then call('HINCRBY', P .. 'totals:' .. job.model, name, amount) end
-end
-
-local function account_arrival(job)
-  local limits = job.limits or {}
-  if limits.concurrency then call('SADD', P .. 'open:' .. job.owner, job.id) end
-  if limits.requests then spend(job.owner, 'requests', limits.requests, 1) end
-  if limits.tokens then
-    job.charged = job.prompt_tokens
-    spend(job.owner, 'tokens', limits.tokens, job.charged)
-  end
-  add_total(job, 'arrivals', 1)
 end
 
 local function account_times(job)
@@ -62,11 +25,12 @@ local function account_times(job)
 end
 
 local function account_end(job)
-  local usage, limits = job.usage or {}, job.limits or {}
+  local usage = job.usage or {}
   local prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
-  if limits.concurrency then call('SREM', P .. 'open:' .. job.owner, job.id) end
-  if limits.tokens then spend(job.owner, 'tokens', limits.tokens, prompt + completion - job.charged) end
+  limits.settle(job, prompt + completion)
   add_total(job, job.status, 1)
+  local status = job.status == 'failed' and job.error and job.error.status or 0
+  if job.bad_request or (status >= 400 and status < 500 and status ~= 429) then add_total(job, 'rejected', 1) end
   add_total(job, 'prompt_tokens', prompt)
   add_total(job, 'completion_tokens', completion)
   add_total(job, 'cached_tokens', usage.cached_tokens or 0)

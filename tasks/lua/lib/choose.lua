@@ -47,6 +47,8 @@ end
 
 -- Returns {node, reason, prefill?, protocol?}, or nil and why the job must wait.
 local function choose(job, model, pass)
+  if now < (job.held_until or 0) then return nil, 'pause' end
+  if limits.holds_back(job) then return nil, 'key_limit' end
   local role = (model.slots.prefill or 0) > 0 and 'prefill' or 'mixed'
   local policy, warm, cached, matched = policy_of(model, role), {}, nil, nil
   if policy == 'cache_aware' and job.prefix then warm, cached, matched = warm_nodes(job) end

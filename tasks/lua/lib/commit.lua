@@ -2,8 +2,8 @@
 
 local function due_at(job)
   if job.ended then return holds_text(job) and job.text_until or job.forget_at end
-  local next_step = job.attempt and (job.attempt.claim_by or math.huge) or job.wait_until
-  return min(job.deadline, next_step, job.check_at or math.huge)
+  local next_step = job.attempt and (job.attempt.claim_by or now + DAY) or min(job.wait_until, job.parked or math.huge)
+  return min(deadline_of(job), next_step, job.check_at or math.huge)
 end
 
 local function save_job(job)

@@ -22,6 +22,9 @@ end
 local function unsuited(job, node)
   if not contains(node.spec.endpoints, job.endpoint) then return 'endpoint' end
   if weights_of(node, job.model) ~= job.weights and pinned(job) then return 'weights' end
+  if resting(node) then return 'quota' end
+  if node.id == job.avoid and now < (job.avoid_until or 0) then return 'pause' end
+  if node.busy_for == job.owner and now < node.busy_until then return 'busy' end
   if endangered(job, node) then return 'isolation' end
 end
 
@@ -88,7 +91,9 @@ local function shortlist(job, list)
   if wants_weights(job) then
     list = prefer(list, function(node) return weights_of(node, job.model) == job.weights end)
   end
-  if job.avoid then list = prefer(list, function(node) return node.id ~= job.avoid end) end
+  if job.avoid then
+    list = prefer(list, function(node) return node.id ~= job.avoid and node.id ~= job.avoid_too end)
+  end
   local best = math.huge
   for _, node in ipairs(list) do best = min(best, node.spec.tier) end
   return filter(list, function(node) return node.spec.tier == best end)

@@ -35,6 +35,11 @@ local function frame(job, offset, size, text)
   end
 end
 
+-- What pcall caught: Lua's own errors are text, and those of Redis are tables.
+local function error_text(problem)
+  return tostring(type(problem) == 'table' and problem.err or problem)
+end
+
 local function fleet_event(kind, subject, text)
   call('LPUSH', P .. 'events', cjson.encode({at = now, kind = kind, subject = subject, text = text}))
   call('LTRIM', P .. 'events', 0, FLEET_EVENTS - 1)

@@ -18,8 +18,6 @@ local function lowest(list, score)
   return best, least
 end
 
-local policies = {}
-
 function policies.least_loaded(list, context)
   local node, load = lowest(list, function(node) return load_of(node, context.model) end)
   return node, 'least loaded (' .. load .. ')'

@@ -3,11 +3,16 @@
 local CANDIDATES = 8
 local TIER = 1e8
 
+-- By name; lib/policies.lua fills it in.
+local policies = {}
+
+-- A name that only a newer release knows is passed over.
 local function policy_of(model, role)
   local rules = model.rules or {}
-  local chosen = model.policies[role] or rules[role .. '_policy']
-  if chosen then return chosen end
-  local general = model.policies.mixed or rules.mixed_policy or model.hint or 'cache_aware'
+  local own, given = model.policies[role], rules[role .. '_policy']
+  if policies[own] or policies[given] then return policies[own] and own or given end
+  if role == 'mixed' then return policies[model.hint] and model.hint or 'cache_aware' end
+  local general = policy_of(model, 'mixed')
   -- A decode node is handed its cache, so it has no use for affinity.
   return role == 'decode' and general == 'cache_aware' and 'least_loaded' or general
 end
@@ -51,7 +56,23 @@ end
 -- Jobs stop going to a node well before it loses the ones that it has.
 local function available(node)
   return serving(node) and now - node.beat <= node.spec.silence / 2
-    and now >= (node.open_until or 0) and now >= (node.busy_until or 0)
+    and now >= (node.open_until or 0) and (node.busy_for or now >= (node.busy_until or 0))
+end
+
+-- Its service's quota has run out. It stays in the index, last, so that a job can be told why it gets no node.
+local function resting(node)
+  return node.resting and now < node.rest_until
+end
+
+-- Whether some node of the model is in working order, however full. The largest few stand for all.
+local function in_service(model_id)
+  local roles = {}
+  for _, id in ipairs(call('ZRANGE', P .. 'budgets:' .. model_id, -4 * CANDIDATES, -1)) do
+    local node = get_node(id)
+    if node and not resting(node) and now >= (node.open_until or 0) then roles[node.spec.role] = true end
+    if roles.mixed or (roles.prefill and roles.decode) then return true end
+  end
+  return false
 end
 
 local function limit_of(node)
@@ -91,7 +112,7 @@ local function reindex(node)
       end
     end
     if room then
-      call('ZADD', pool_key(id, spec.role), spec.tier * TIER + rank(node, model), node.id)
+      call('ZADD', pool_key(id, spec.role), resting(node) and 2 ^ 52 or spec.tier * TIER + rank(node, model), node.id)
     else
       call('ZREM', pool_key(id, spec.role), node.id)
     end

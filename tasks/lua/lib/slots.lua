@@ -55,11 +55,13 @@ local function assign(job, model, choice)
     number = job.tries, token = new_id(), node = node.id, node_name = node.spec.name, started = now,
     reason = choice.reason, claim_by = now + node.spec.claim_timeout, protocol = choice.protocol,
     prefill = prefill and prefill.id, prefill_name = prefill and prefill.spec.name,
+    on_failing_node = (node.failing or (prefill and prefill.failing)) and true or nil,
   }
   changed_jobs[job.id] = true
   if prefill then take_slot(job, prefill, model) end
   take_slot(job, node, model)
   if job.priority == 'batch' then list_batch_attempt(job, node, true) end
+  limits.set_running(job, true)
 end
 
 -- Ends the current attempt. Its nodes are told to abort it, except the one that is reporting its end.
@@ -69,6 +71,7 @@ local function release(job, outcome, detail, reporter)
   free_slot(job, attempt.node, attempt.node ~= reporter)
   if attempt.prefill then free_slot(job, attempt.prefill, attempt.prefill ~= reporter) end
   if job.priority == 'batch' and node then list_batch_attempt(job, node, false) end
+  limits.set_running(job, false)
   attempt.ended, attempt.outcome, attempt.detail = now, outcome, detail
   attempt.token, attempt.handoff, attempt.claim_by = nil, nil, nil
   job.attempts = job.attempts or {}

@@ -22,6 +22,7 @@ local function expire_node(id, resumed, budget)
   if not node.lost then
     node.lost = now
     update_node(node)
+    missing.add(node)
     fleet_event('lost', spec.name, 'it went silent; jobs that it held: ' .. running(node))
   end
   local taken = vacate(node, 'node_lost', 'the node went silent', budget)
@@ -55,21 +56,28 @@ local function reclaim(job, resumed)
   end
 end
 
+-- A limit that nobody chose bounds only the waiting. Silence is bounded by the worker.
+local function deadline_of(job)
+  return job.no_deadline and math.huge or job.deadline
+end
+
 local function expire_job(id, resumed)
   local job = get_job(id)
   if not job then return call('ZREM', P .. 'due', id) end
   changed_jobs[id] = true
   if job.ended then
     if now >= job.forget_at then forget_job(job) elseif now >= job.text_until then scrub(job) end
-  elseif job.status == 'queued' and now >= min(job.wait_until, job.deadline) then
+  elseif job.status == 'queued' and now >= min(job.wait_until, deadline_of(job)) then
     count('timeouts')
     finish(job, 'expired', {
       status = 503, code = 'queue_timeout', message = 'No node had room for the job in the time that it may wait.',
     })
-  elseif now >= job.deadline then
+  elseif now >= deadline_of(job) then
     finish(job, 'expired', {status = 504, code = 'job_expired', message = 'The job ran past its deadline.'})
   elseif job.attempt and now >= (job.attempt.claim_by or math.huge) then
     reclaim(job, resumed)
+  elseif now >= (job.parked or math.huge) then
+    unpark(job)
   elseif now >= (job.check_at or math.huge) then
     check_watchers(job, resumed)
   end

@@ -1,0 +1,20 @@
+import click
+
+from app.cli.options import with_settings
+from tasks.errors import Refusal
+from tasks.fleet import dismiss_missing, missing_nodes
+from tasks.settings import RedisSettings
+from tasks.store import open_store
+
+
+@click.command("dismiss")
+@click.argument("name")
+@with_settings(redis=RedisSettings)
+def command(name: str, redis: RedisSettings) -> None:
+    """Stop the warning about the node or worker NAME, which left without a drain and will not be back."""
+    store = open_store(redis)
+    if not dismiss_missing(store, name):
+        known = sorted({repr(node.name) for node in missing_nodes(store)})
+        hint = f"These are: {', '.join(known[:50])}." if known else "None is."
+        raise Refusal(404, "worker_not_found", f"No node {name!r} is missing. {hint}")
+    click.echo(f"Dismissed {name}.")

@@ -1,0 +1,58 @@
+"""The rules for routing and history. Any process may need them, so they are stored once, in Redis."""
+
+import hashlib
+
+import msgspec
+
+from app.intake.settings import QueueSettings
+from tasks.records import Rules
+from tasks.store import Store, ms
+
+
+def rules_of(settings: QueueSettings) -> Rules:
+    rules = Rules(
+        digest="",
+        hold=ms(settings.affinity_hold),
+        prefill_rate=settings.prefill_rate,
+        prefix_index=settings.prefix_index,
+        batch_share=settings.batch_share,
+        batch_floor=settings.batch_floor,
+        slow=ms(settings.slow_after),
+        history=settings.history,
+        history_age=ms(settings.history_age),
+        mixed_policy=settings.policy,
+        prefill_policy=settings.prefill_policy,
+        decode_policy=settings.decode_policy,
+    )
+    rules.digest = hashlib.sha256(msgspec.json.encode(rules)).hexdigest()[:8]
+    return rules
+
+
+def as_settings(rules: Rules) -> dict[str, str | float | None]:
+    """By the names of their settings."""
+    return {
+        "policy": rules.mixed_policy,
+        "prefill_policy": rules.prefill_policy,
+        "decode_policy": rules.decode_policy,
+        "affinity_hold": rules.hold / 1000,
+        "prefill_rate": rules.prefill_rate,
+        "prefix_index": rules.prefix_index,
+        "batch_share": rules.batch_share,
+        "batch_floor": rules.batch_floor,
+        "slow_after": rules.slow / 1000,
+        "history": rules.history,
+        "history_age": rules.history_age / 1000,
+    }
+
+
+def store_rules(store: Store, settings: QueueSettings) -> Rules:
+    """Replace the cluster's rules."""
+    stored: Rules = store.run("set_rules", Rules, rules=rules_of(settings), replace=True)
+    return stored
+
+
+def offer_rules(store: Store, settings: QueueSettings) -> Rules:
+    """For a gateway's start: one that was given no rule changes nothing. Returns those in force."""
+    own = rules_of(settings)
+    stored: Rules = store.run("set_rules", Rules, rules=own, replace=own != rules_of(QueueSettings()))
+    return stored
