@@ -4,7 +4,7 @@ import secrets
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, cast
 
 import redis
 from dramatiq import Broker, Consumer, Message, MessageProxy
@@ -104,9 +104,13 @@ class _ChoreBroker(RedisBroker):
 
 def chore_broker(store: Store, **options: Any) -> RedisBroker:
     """`chore` in lua/lib/notify.lua enqueues on this broker's CHORE_QUEUE too."""
-    return _ChoreBroker(  # type: ignore[no-untyped-call]
+    broker = _ChoreBroker(  # type: ignore[no-untyped-call]
         client=store.redis,
         namespace=store.key("dramatiq"),
         middleware=[Retries(), CurrentMessage()],
         **options,
     )
+    # A webhook is part of work that was accepted, so a full Redis must hand it out too.
+    dispatch = cast(bytes, broker.scripts["dispatch"].script).decode()
+    broker.scripts["dispatch"] = store.redis.register_script(f"#!lua flags=allow-oom\n{dispatch}")
+    return broker

@@ -14,7 +14,7 @@ _FOLDER = Path(__file__).with_name("lua")
 _LIBRARY = (
     *("base", "notify", "pools", "breaker", "waiting", "limits", "slots", "accounting"),
     *("text", "holdings", "history"),
-    *("ending", "blame", "interrupting", "aliases", "missing"),
+    *("ending", "blame", "interrupting", "aliases", "missing", "webhooks"),
     *("affinity", "eligibility", "policies", "choose", "sharing", "dispatch"),
     *("membership", "sweep", "watching", "commit"),
 )

@@ -80,7 +80,7 @@ class Clock:
             try:
                 if self._lease.held or not led:
                     duty.run()
-            except OUTAGES as error:
+            except (*OUTAGES, redis.OutOfMemoryError) as error:
                 log.debug("duty.skipped", duty=duty.name, error=str(error))
             except Exception:
                 log.exception("duty.failed", duty=duty.name)

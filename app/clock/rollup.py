@@ -1,9 +1,5 @@
 """Samples the cluster for the dashboard's charts."""
 
-from contextlib import suppress
-
-import redis
-
 from app.clock.duty import Duty
 from app.insight import rollups
 from tasks.store import Store
@@ -13,9 +9,4 @@ _INTERVAL = 2.0
 
 
 def duty(store: Store) -> Duty:
-    def run() -> None:
-        # On a full Redis, the charts are the first thing to do without.
-        with suppress(redis.OutOfMemoryError):
-            rollups.sample(store)
-
-    return Duty("rollup", _INTERVAL, run)
+    return Duty("rollup", _INTERVAL, lambda: rollups.sample(store))

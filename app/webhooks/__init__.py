@@ -3,6 +3,9 @@
 webhook:ID              string  the event of that job or batch and its deliveries, as JSON; expires
 webhooks:due            zset    job or batch -> when its event is next put on the chores queue
 webhooks:secrets        hash    owner -> the secret that signs its events
-webhooks:sending:OWNER  zset    job or batch -> when its delivery under way counts as lost; expires
-webhooks:slow:OWNER     string  set while that key's receiver counts as slow; expires
+webhooks:sending:GROUP  zset    job or batch -> when its delivery under way counts as lost; expires
+webhooks:waiting:GROUP  zset    job or batch -> since when it waits for a place in that group; expires
+webhooks:slow:GROUP     string  set while that group counts as slow; expires
+
+tasks/lua/lib/webhooks.lua makes the groups.
 """

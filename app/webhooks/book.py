@@ -34,14 +34,10 @@ class Event(Record):
 
 def secret_of(store: Store, owner: str, *, replace: bool = False) -> str:
     """Each key has its own, so that none can sign for another. It is made when first needed."""
-    key, fresh = (
-        store.key("webhooks", "secrets"),
-        "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode(),
-    )
-    # Read first: a full Redis refuses even a write that would change nothing.
-    found: bytes | None = None if replace else store.execute(("HGET", key, owner))[0]
-    write = ("HSET" if replace else "HSETNX", key, owner, fresh)
-    return str((found or store.execute(write, ("HGET", key, owner))[1]).decode())
+    fresh = "whsec_" + base64.b64encode(secrets.token_bytes(32)).decode()
+    if replace:
+        store.execute(("HSET", store.key("webhooks", "secrets"), owner, fresh))
+    return str(store.run("ensure_secret", owner=owner, fresh=fresh))
 
 
 def webhook_view(store: Store, subject: str) -> Json:

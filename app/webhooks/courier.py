@@ -42,7 +42,7 @@ class Courier:
         self._store, self._settings, self._allowed = store, settings, destinations.networks()
         # A delivery that has not reported by then is made again.
         self._patience = ms(chores.chore_timeout + settings.webhook_timeout)
-        self._most_slow = max(1, chores.chore_threads // 2)
+        self._threads = chores.chore_threads
 
     def deliver_job_webhook(self, job_id: str) -> None:
         job = get_job(self._store, job_id)
@@ -79,7 +79,7 @@ class Courier:
             subject=subject,
             event=fresh,
             patience=self._patience,
-            most_slow=self._most_slow,
+            threads=self._threads,
         )
         if event is None:
             return

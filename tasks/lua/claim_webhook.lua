@@ -1,27 +1,41 @@
 -- Begins a delivery of a job's or a batch's event, if one is due. app/webhooks lists the keys.
 -- args: subject, event? (recorded if there is none), patience (after which the delivery counts as lost),
---       most_slow (deliveries at once for a key whose receiver is slow)
+--       threads (deliveries that a clock makes at once)
 -- result: the event, or null
 
+-- A delivery that ends calls up the next that waits, so this is only for a call that was lost.
 local PUT_OFF = 5000
-local key = P .. 'webhook:' .. args.subject
-local event = decoded(call('GET', key)) or args.event
+local event = decoded(call('GET', P .. 'webhook:' .. args.subject)) or args.event
 if not event or (event.status or 'pending') ~= 'pending' then
   call('ZREM', P .. 'webhooks:due', args.subject)
   return nil
 end
-if now < (event.due or 0) then return nil end
+if now < (event.due or 0) and not event.put_off then return nil end
 
-local sending = P .. 'webhooks:sending:' .. event.owner
-call('ZREMRANGEBYSCORE', sending, '-inf', now)
-local put_off = call('EXISTS', P .. 'webhooks:slow:' .. event.owner) == 1 and call('ZCARD', sending) >= args.most_slow
-if put_off then
-  event.due = now + PUT_OFF
-else
-  event.tries, event.due = (event.tries or 0) + 1, now + args.patience
-  call('ZADD', sending, event.due, args.subject)
-  call('PEXPIRE', sending, args.patience)
+local function is_full(group)
+  local sending = P .. 'webhooks:sending:' .. group.name
+  call('ZREMRANGEBYSCORE', sending, '-inf', now)
+  local slow = call('EXISTS', P .. 'webhooks:slow:' .. group.name) == 1
+  return call('ZCARD', sending) >= ceil(args.threads * (slow and group.slow_share or group.share))
 end
-call('SET', key, cjson.encode(event), 'PXAT', event.due + max(event.keep, DAY))
-call('ZADD', P .. 'webhooks:due', event.due, args.subject)
-return not put_off and event or nil
+
+local groups = webhooks.groups(event)
+for _, group in ipairs(groups) do
+  if is_full(group) then
+    local waiting = P .. 'webhooks:waiting:' .. group.name
+    call('ZADD', waiting, 'NX', now, args.subject)
+    call('PEXPIRE', waiting, args.patience)
+    event.due, event.put_off = now + PUT_OFF, true
+    webhooks.save_pending(args.subject, event)
+    return nil
+  end
+end
+
+event.tries, event.due, event.put_off = (event.tries or 0) + 1, now + args.patience, nil
+for _, group in ipairs(groups) do
+  call('ZREM', P .. 'webhooks:waiting:' .. group.name, args.subject)
+  call('ZADD', P .. 'webhooks:sending:' .. group.name, event.due, args.subject)
+  call('PEXPIRE', P .. 'webhooks:sending:' .. group.name, args.patience)
+end
+webhooks.save_pending(args.subject, event)
+return event

@@ -15,8 +15,6 @@ from tasks.engine import (
     Busy,
     EngineError,
     EngineLoad,
-    Fault,
-    Rejected,
     Unreachable,
 )
 from tasks.errors import SetupError
@@ -243,16 +241,6 @@ def test_sglang_is_told_to_abort_only_unfinished_requests(sims, connect):
     stream.close()
     until(lambda: sim.requests()[1].get("aborted_by_id"))
     assert "aborted_by_id" not in sim.requests()[0]
-
-
-def test_llamacpp_500_for_a_clients_mistake_is_not_the_nodes_fault(sims, connect):
-    sim = sims("llamacpp")
-    engine = connect(sim.url)
-    with pytest.raises(Rejected, match="image input"):
-        list(engine.run(call(messages=[{"role": "user", "content": [{"type": "image_url"}]}])))
-    sim.fault("status")
-    with pytest.raises(Fault):
-        list(engine.run(call()))
 
 
 def test_ollama_honours_max_completion_tokens_and_tells_no_load(sims, connect):

@@ -247,3 +247,14 @@ def test_a_node_without_quota_rests_and_only_its_last_client_is_told(rig):
     rig.store.run("leave", node="own")
     assert [rig.job(each).error.code for each in (first, waiting)] == ["insufficient_quota"] * 2
     assert (rig.why(durable), rig.until_placed(durable)) == ("quota", 30)
+
+
+def test_a_poison_job_that_makes_progress_spares_a_last_attempt_too(rig):
+    rig.node("a", slots=2)
+    neighbour, poison = rig.submit(), rig.submit()
+    for _ in range(2):
+        rig.fail(poison, "gone", "engine_died", tokens=2), rig.fail(neighbour, "gone", "engine_died")
+        rig.store.run("steer", node="a", paused=True)
+        rig.advance(5)
+        rig.store.run("steer", node="a", paused=False)
+    assert (rig.where(neighbour), rig.why(poison)) == ("a", "isolation")

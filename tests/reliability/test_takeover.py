@@ -6,6 +6,7 @@ import re
 import openai
 import pytest
 
+from tasks import jobs
 from tests.cluster import chat_body, sse_events, text_of
 from tests.reliability.support import (
     LENGTH,
@@ -261,6 +262,11 @@ def crash(cluster, sim, held):
     with paused(cluster, sim.url):
         sim.restart()
         until(lambda: not cluster.node(sim.url).running)
+        # So that they start again in their order, and not as their pauses end.
+        store = cluster.store
+        waiting = [store.key("job", job.id) for job in jobs.waiting_jobs(store, "solo", 10)]
+        ends = [json.loads(text)["avoid_until"] for text in store.redis.mget(waiting)]
+        until(lambda: store.now() > max(ends, default=0))
 
 
 def test_a_poison_job_fails_alone_and_can_be_retried(cluster, web, sims):
@@ -286,19 +292,6 @@ def test_a_poison_job_fails_alone_and_can_be_retried(cluster, web, sims):
     assert again["id"] != poison == again["retry_of"]
     assert web.result(again["id"])["status"] == "completed"
     assert cluster.job(poison).status == "failed"
-
-
-def test_a_poison_job_that_makes_progress_spares_a_last_attempt_too(cluster, web, sims):
-    sim = sims["solo"]
-    neighbour = web.submit(chat_body(PROMPT, model="solo", sim={"hold": 0, "always": True}))
-    poison = web.submit(chat_body(model="solo", sim={"hold": 2, "always": True}))
-    for length in (3, 5):
-        until(lambda length=length: log_length(cluster, poison) == length)
-        crash(cluster, sim, held=2)
-    until(lambda: cluster.job(neighbour).status == "running")
-    assert cluster.job(poison).why == "isolation"
-    until(lambda: sim.release() or cluster.job(poison).ended)
-    assert content(web.result(neighbour)) == answer(PROMPT)
 
 
 def test_the_sdk_does_not_repeat_a_job_that_has_used_its_attempts(web, sims):

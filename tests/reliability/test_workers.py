@@ -33,7 +33,7 @@ def skewed(cluster, seconds, zone):
     folder.mkdir(exist_ok=True)
     source = f"import time\ntrue = time.time\ntime.time = lambda: true() + {seconds}\n"
     (folder / "sitecustomize.py").write_text(source)
-    return {"PYTHONPATH": str(folder), "TZ": zone}
+    return {"PYTHONPATH": f"{folder}:{cluster.env.get('PYTHONPATH', folder)}", "TZ": zone}
 
 
 @pytest.fixture(scope="module")

@@ -6,12 +6,14 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from app.webhooks.book import Event
+from tasks import jobs
 from tasks.models import declare_model
-from tasks.records import DEFAULT_OWNER
+from tasks.settings import RedisSettings
 from tasks.store import script_call
 from tests.batches.support import start
 from tests.batches.test_restarts import chores_of
-from tests.cluster import chat_body
+from tests.cluster import Cluster, chat_body
+from tests.redis_server import RedisServer
 from tests.support import until
 
 
@@ -122,41 +124,41 @@ def test_a_delivery_that_dies_with_its_process_is_made_again(shared_cluster, sta
     assert receiver.seen[0][1] == receiver.seen[1][1]
 
 
-def test_a_slow_receiver_leaves_a_thread_to_other_keys_and_loses_no_event(cluster, receiver):
-    store, allow = cluster.store, {"webhook_allow": "127.0.0.1"}
-    declare_model(store, "sim", "{}")
-    cluster.clock(chore_threads=2, webhook_timeout=300, **allow)
-    web = cluster.web(admin_key="admin", **allow)
-    store.redis.set(store.key("webhooks", "slow", DEFAULT_OWNER), 1)
-    receiver.script = ["drip"]
-    first = end_job(web, receiver.url)
-    until(lambda: receiver.seen)
-    second = end_job(web, receiver.url)
-    until(lambda: web.get(second).json()["webhook"]["id"])
-
-    other = web.post("/admin/api/keys", json={"name": "other"}).json()["key"]
-    batch_id = start(web, b"null\n", other, webhook_url=receiver.url)
-    assert settled(web, f"/v1/batches/{batch_id}")["status"] == "delivered"
-    assert [json.loads(body)["type"] for _, body in receiver.seen] == ["job.cancelled", "batch.failed"]
-
+def test_a_receiver_that_hangs_delays_only_its_own_events(web, receiver):
+    receiver.script = ["drip"] * 40
+    stuck = [end_job(web, f"{receiver.url}?n={number}") for number in range(40)]
+    until(lambda: len(receiver.seen) == 8 and web.get(stuck[-1]).json()["webhook"]["id"])
+    receiver.script.clear()
+    for _ in range(5):
+        assert settled(web, end_job(web, receiver.url + "/healthy"))["status"] == "delivered"
+    assert len(receiver.seen) == 8 + 5
     receiver.closing.set()
-    assert settled(web, first)["status"] == "delivered"
-    make_due(store, second)
-    assert settled(web, second)["status"] == "delivered"
+    assert {settled(web, path)["status"] for path in stuck} == {"delivered"}
 
 
-def test_a_key_counts_as_slow_after_one_long_delivery(store):
-    def claim(subject, owner):
-        event = Event(id=subject, owner=owner, url="http://receiver", body="{}", keep=1000)
-        return store.run("claim_webhook", subject=subject, event=event, patience=60_000, most_slow=2)
+def test_a_slow_receiver_gets_fewer_threads_and_its_key_never_all(store):
+    def claim(subject, url, owner="k"):
+        event = Event(id=subject, owner=owner, url=url, body="{}", keep=1000)
+        return store.run("claim_webhook", subject=subject, event=event, patience=60_000, threads=8)
 
-    def settle(subject, took):
-        store.run("settle_webhook", subject=subject, tries=1, status="delivered", wait=0, took=took)
+    def claimed(urls):
+        return sum(bool(claim(f"{url}{at}", url)) for at, url in enumerate(urls))
 
-    assert all(claim(subject, "slow") for subject in "abc")
-    settle("a", took=9000)
-    assert claim("d", "slow") is None
-    assert store.redis.zscore(store.key("webhooks", "due"), "d")
-    assert claim("e", "other")
-    settle("b", took=9000)
-    assert claim("f", "slow")
+    assert claim("first", "http://slow/")
+    store.run("settle_webhook", subject="first", tries=1, status="delivered", wait=0, took=9000)
+    assert claimed(["http://slow/"] * 9) == 1
+    assert claimed(f"http://SLOW/{number}" for number in range(9)) == 1
+    assert claimed(f"http://host{number}/" for number in range(9)) == 4
+    assert claim("last", "http://slow/", owner="other")
+
+
+def test_webhooks_are_delivered_from_a_full_redis(tmp_path, receiver):
+    with RedisServer(tmp_path) as server, Cluster(RedisSettings(redis_url=server.url), tmp_path) as cluster:
+        declare_model(cluster.store, "sim", "{}")
+        clock, web = cluster.clock(webhook_allow="127.0.0.1"), cluster.web(webhook_allow="127.0.0.1")
+        accepted = [web.submit(webhook_url=receiver.url) for _ in range(80)]
+        server.client.config_set("maxmemory", 1)
+        for job_id in accepted:
+            jobs.cancel(cluster.store, job_id)
+        until(lambda: len(receiver.seen) == 80)
+        assert "Traceback" not in clock.log

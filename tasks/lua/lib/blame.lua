@@ -48,6 +48,10 @@ do
     return weight, refusers
   end
 
+  local function on_last_attempt(job)
+    return job.max_attempts - tally(job, 'all') <= 1
+  end
+
   local function beyond_hope(job, counts)
     local weight, refusers = tally(job, counts)
     return weight >= job.max_attempts or refusers >= 2
@@ -63,7 +67,7 @@ do
     end
     job.held_until = beyond_hope(job, 'all') and last.checks_due or nil
     -- A job on its last attempt is kept apart from other suspects, so one that kills nodes fails alone.
-    job.suspect = last and not last.passed and job.max_attempts - tally(job, 'all') <= 1 or nil
+    job.suspect = last and not last.passed and on_last_attempt(job) or nil
   end
 
   local function legs_of(attempt, node_id)
@@ -91,7 +95,7 @@ do
       return node and node.failing and count_failure(node)
     end
     -- Workers are killed and frozen far more often than a request brings one down.
-    if progressed then strike.weight = 0 elseif lost and not job.suspect then strike.weight = 0.5 end
+    if progressed then strike.weight = 0 elseif lost and not on_last_attempt(job) then strike.weight = 0.5 end
     if not lost then ask_for_checks(job, strike) end
     job.faults, job.strikes = (job.faults or 0) + 1, job.strikes or {}
     table.insert(job.strikes, strike)
