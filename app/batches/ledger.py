@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from app.api.errors import JobFailed, openai_error
 from app.batches.files import CHUNK_BYTES, compress
 from app.batches.listing import INDEX_LIFE
 from app.batches.records import Batch, BatchStatus, Problem
 from tasks import jobs
 from tasks.answers import result_json
+from tasks.engine import Json
 from tasks.eventlog import Entry
 from tasks.records import Failure, Job, Usage
 from tasks.store import Store, result_of, script_call
@@ -67,7 +69,10 @@ class Ledger:
             self._usage.cached_tokens += job.usage.cached_tokens
         if job.error:
             overtaken = job.status in ("cancelled", "expired")
-            self.add_failure(line, instead if instead and overtaken else job.error)
+            if overtaken:
+                self.add_failure(line, instead or job.error)
+            else:
+                self.add_rejection(line, job.error, job.id)
         elif entries:
             body = msgspec.Raw(result_json(job, entries))
             self._completed += 1
@@ -75,14 +80,20 @@ class Ledger:
         else:
             self.add_failure(line, _GONE)
 
-    def add_failure(self, line: Line, failure: Failure) -> None:
+    def add_rejection(self, line: Line, failure: Failure, request_id: str) -> None:
+        """The line got an error for its answer, as a plain request would have."""
+        body = {"error": openai_error(JobFailed(failure))}
+        response = {"status_code": failure.status, "request_id": request_id, "body": body}
+        self.add_failure(line, failure, response)
+
+    def add_failure(self, line: Line, failure: Failure, response: Json | None = None) -> None:
         error = {
             "code": failure.code,
             "message": failure.message,
             "status": failure.status,
             "line": line.number,
         }
-        self._add(self._failures, line, None, error)
+        self._add(self._failures, line, response, error)
 
     def _add(self, into: bytearray, line: Line, response: Any, error: Any) -> None:
         name = line.job_id.replace("batch_", "batch_req_", 1)

@@ -186,9 +186,8 @@ class Run:
         self._ready.extendleft(reversed(later))
 
     def _refused(self, line: Line, refusal: Refusal) -> None:
-        self._ledger.add_failure(
-            line, Failure(status=refusal.status, code=refusal.code, message=refusal.message)
-        )
+        failure = Failure(status=refusal.status, code=refusal.code, message=refusal.message)
+        self._ledger.add_rejection(line, failure, line.job_id)
 
     def _wind_down(self, why: Failure) -> None:
         # The last first: a slot that came free would otherwise go to a line that is about to be cancelled.

@@ -216,7 +216,8 @@ def test_a_line_that_the_engine_refuses_fails_alone(web, sim):
         "completed",
         {"total": 2, "completed": 1, "failed": 1},
     )
-    assert (good[0]["custom_id"], bad["custom_id"], bad["response"]) == ("ok", "bad", None)
+    assert (good[0]["custom_id"], bad["custom_id"], bad["response"]["status_code"]) == ("ok", "bad", 400)
+    assert bad["response"]["body"]["error"]["message"] == "too long"
     assert (bad["error"]["line"], bad["error"]["status"], bad["error"]["message"]) == (3, 400, "too long")
 
 

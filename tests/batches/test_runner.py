@@ -133,7 +133,7 @@ def test_a_batch_with_every_result_completes_even_if_its_runner_dies_before_it_s
 
 
 @pytest.mark.parametrize(
-    ("queue", "reason"), [({"max_waiting": 3}, "already waiting"), ({"memory_budget": 1}, "no room")]
+    ("queue", "reason"), [({"max_waiting": 3}, "is full at 3 jobs"), ({"memory_budget": 1}, "no room")]
 )
 def test_a_full_queue_or_redis_means_later(rig, queue, reason):
     rig.start(8)

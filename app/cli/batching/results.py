@@ -83,7 +83,7 @@ class Output:
             text.detach()
 
     def _completed(self, item: Item, result: Json) -> Json:
-        body = (result["response"] or {}).get("body") or {}
+        body = {} if result["error"] else (result["response"] or {}).get("body") or {}
         self.rows += 1
         self.failed += bool(result["error"])
         self.cut_off += _first(body.get("choices")).get("finish_reason") == "length"
