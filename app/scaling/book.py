@@ -2,6 +2,7 @@
 
 namespaces       hash    a handshake namespace -> its model
 removed          hash    model -> its Declaration, until its workers have gone
+followed         hash    model -> a copy of its Declaration, in case that is damaged
 unnamed          string  the Declaration of an `inferq up` whose engine has yet to name its model
 pins:MODEL       hash    role -> the count set by hand
 plans            hash    model -> its Plan

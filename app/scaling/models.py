@@ -42,6 +42,16 @@ def unreadable(store: Store) -> dict[str, str]:
     }
 
 
+def last_readable(store: Store) -> dict[str, Declaration]:
+    """For each damaged declaration, the one that a scaler last followed, or else one without pools."""
+    damaged = unreadable(store)
+    copies = book.get_all(store, "followed", Declaration) if damaged else {}
+    return {
+        model: copies.get(model) or Declaration(model, ModelSpec(pools={}), _claim_namespace(store, model))
+        for model in damaged
+    }
+
+
 def scaled(store: Store) -> dict[str, Declaration]:
     """The declared models, and the removed ones that may still have workers."""
     live = declared(store)  # first, because a removal is noted before its declaration goes
@@ -69,7 +79,7 @@ def declare(store: Store, model: str, spec: ModelSpec, *, from_up: bool = False)
 def remove(store: Store, model: str) -> str:
     """Withdraw a model and stop the workers that the scaler started. Returns a sentence on what is left."""
     if model in (stored := _stored(store)):
-        declaration = stored[model] or Declaration(model, ModelSpec(pools={}), _claim_namespace(store, model))
+        declaration = stored[model] or last_readable(store)[model]
         removed = msgspec.json.encode(replace(declaration, removed=store.now() / 1000))
         store.redis.hset(book.key(store, "removed"), model, removed)
     verdict = models.remove_model(store, model)
@@ -93,6 +103,7 @@ def forget(store: Store, board: Board, declaration: Declaration) -> None:
         ("HDEL", book.key(store, "plans"), declaration.model),
         ("HDEL", book.key(store, "namespaces"), declaration.namespace),
         ("HDEL", book.key(store, "removed"), declaration.model),
+        ("HDEL", book.key(store, "followed"), declaration.model),
     )
     models.remove_model(store, declaration.model)
 

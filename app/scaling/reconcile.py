@@ -91,7 +91,10 @@ class Reconciler:
                 continue
             live = _join(replicas(inventory, pool.type), workers.get(pool.type, ()))
             want = wanted.get(pool.type, count)
-            if settled:
+            if settled and inventory.picks_blindly and want < count:
+                # Those that it picks drain on its SIGTERM. Draining others first would only idle them too.
+                change.resize(pool.type, want)
+            elif settled:
                 staying = self._shrink(now, pool, live, count, want, change)
                 self._replace_failed(now, pool, staying, change)
             serving = sum(replica.serving for replica in live)

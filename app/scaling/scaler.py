@@ -5,6 +5,7 @@ import sys
 import threading
 import time
 
+import msgspec
 import redis
 
 from app.scaling import book, models
@@ -112,12 +113,13 @@ class Scaler:
     def _read_declarations(self) -> list[Declaration]:
         """One that has become unreadable stays as it was, or a provider might stop its workers."""
         found = models.scaled(self._store)
-        if gone := self._declarations.keys() - found.keys():
-            found |= {
-                model: self._declarations[model] for model in gone & models.unreadable(self._store).keys()
-            }
+        for model, declaration in found.items():
+            if declaration != self._declarations.get(model):
+                self._store.redis.hset(
+                    book.key(self._store, "followed"), model, msgspec.json.encode(declaration)
+                )
         self._declarations = found
-        return list(found.values())
+        return list((models.last_readable(self._store) | found).values())
 
     def _read_decisions(self, declarations: list[Declaration]) -> dict[str, Decision]:
         names = [each.namespace for each in declarations]

@@ -4,10 +4,11 @@ from typing import Any
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from app.scaling import book, models
 from app.scaling.book import Plan, PlannerReport, ScalerReport
-from app.scaling.declaration import Declaration
+from app.scaling.declaration import Declaration, PoolSpec
 from app.scaling.handshake import UNSET
 from app.scaling.providers import Pool
 from app.scaling.workers import in_pool
@@ -50,12 +51,17 @@ class Overview(Struct):
 
 def overview(store: Store) -> Overview:
     planner, scaler = book.get(store, "planner", PlannerReport), book.get(store, "scaler", ScalerReport)
-    declarations, plans = models.scaled(store), book.get_all(store, "plans", Plan)
+    damaged, plans = models.last_readable(store), book.get_all(store, "plans", Plan)
+    declarations = damaged | models.scaled(store)
     nodes, now = list_nodes(store) if declarations else [], store.now() / 1000
     found = []
     for model, declaration in declarations.items():
         plan, pins = plans.get(model, Plan()), book.pins(store, model)
+        if model in damaged:
+            declaration = _with_running_pools(declaration, nodes)
         pools = [_pool(Pool(declaration, role), plan, pins, nodes, scaler) for role in declaration.spec.pools]
+        for pool in pools if model in damaged else ():
+            pool.reason = "its declaration cannot be read, so it keeps its workers"
         waited = None if plan.acknowledged else max(0.0, now - plan.decided_at)
         decision_id = None if plan.decision_id == UNSET else plan.decision_id
         found.append(
@@ -96,6 +102,11 @@ def describe(declaration: Declaration) -> dict[str, Any]:
     fields: dict[str, Any] = msgspec.to_builtins(declaration.spec)
     start = "command" if fields.pop("engine_cmd") else "up" if declaration.from_up else "builtin"
     return {**fields, "start": start, "namespace": declaration.namespace}
+
+
+def _with_running_pools(declaration: Declaration, nodes: list[Node]) -> Declaration:
+    running = {node.spec.role: PoolSpec(max=None) for node in nodes if declaration.model in node.spec.models}
+    return replace(declaration, spec=replace(declaration.spec, pools=running | declaration.spec.pools))
 
 
 def _pool(

@@ -96,3 +96,12 @@ def test_app_json_generates_the_admin_key_and_names_real_processes():
     assert manifest["env"]["INFERQ_ADMIN_KEY"]["generator"] == "secret"
     processes = {line.partition(":")[0] for line in (root / "Procfile").read_text().splitlines()}
     assert manifest["formation"].keys() <= processes
+
+
+def test_dynos_without_a_number_are_not_drained_on_a_guess(heroku):
+    for number in (1, 2, 3):
+        heroku.dynos[f"worker.{number}"]["name"] = f"worker-12a34bcd56-7efg{number}"
+    passes = passes_on(heroku)
+    passes.serve({f"worker-12a34bcd56-7efg{number}": 2 for number in (1, 2, 3)})
+    passes.run(1)
+    assert (passes.drained, heroku.formation["worker"], passes.run(1).done) == ([], 1, True)

@@ -244,7 +244,10 @@ def test_a_damaged_declaration_keeps_its_workers_and_spares_other_models(store, 
     assert [each.model for each in book.decisions(store)[:2]] == ["b", "a"]
     (problem,) = overview(store).problems
     assert problem.startswith("The declaration of a in Redis cannot be read")
+    (pool,) = next(each.pools for each in overview(store).models if each.model == "a")
+    assert (pool.actual, "cannot be read" in pool.reason) == (1, True)
 
     models.remove(store, "a")
-    assert loop.step(arrive=False) == [1]
+    assert sorted(loop.step()) == [0, 1]
+    assert loop.step() == [1]
     assert (overview(store).problems, list(models.scaled(store))) == ([], ["b"])

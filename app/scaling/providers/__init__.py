@@ -59,6 +59,7 @@ class Inventory:
     settled: bool = True  # False while the platform has yet to act on its counts
     problems: dict[str, str] = field(default_factory=dict)  # by type
     gpus: int | None = None  # all that it has, if it knows
+    picks_blindly: bool = False  # nobody can choose or foresee which members a lower count removes
 
 
 @dataclass(frozen=True)

@@ -51,7 +51,9 @@ class HerokuProvider:
                 counts[kind], kinds[name] = formation[name], kind
         dynos = [dyno for dyno in self._list("/dynos") if dyno["type"] in kinds]
         members = [_member(dyno, kinds[dyno["type"]], formation[dyno["type"]]) for dyno in dynos]
-        return Inventory(counts, members, problems=problems)
+        # Dynos of the Fir generation have no number.
+        unnumbered = any(member.rank is None for member in members)
+        return Inventory(counts, members, problems=problems, picks_blindly=unnumbered)
 
     def submit(self, request: ScaleRequest) -> None:
         updates = [{"type": self._names[kind], "quantity": count} for kind, count in request.counts.items()]

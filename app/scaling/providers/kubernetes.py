@@ -67,7 +67,7 @@ class KubernetesProvider:
             pods = self._call(
                 self._core.list_namespaced_pod, label_selector=_selector(deployment["spec"]["selector"])
             )
-            members += [_member(pod, kind) for pod in pods["items"] if _belongs(pod, name)]
+            members += [pod_member(pod, kind) for pod in pods["items"] if _belongs(pod, name)]
         return Inventory(dict(self._counts), members, settled, problems)
 
     def submit(self, request: ScaleRequest) -> None:
@@ -116,11 +116,12 @@ def _belongs(pod: dict[str, Any], deployment: str) -> bool:
     return any(owner["name"] == replica_set for owner in metadata.get("ownerReferences", []))
 
 
-def _member(pod: dict[str, Any], kind: str) -> Member:
+def pod_member(pod: dict[str, Any], kind: str) -> Member:
     uid, name, status = pod["metadata"]["uid"], pod["metadata"]["name"], pod["status"]
     if "deletionTimestamp" in pod["metadata"]:
         return Member(uid, kind, name, "deleting")
-    causes = [each["state"].get("waiting", {}).get("reason") for each in status.get("containerStatuses", [])]
+    containers = [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+    causes = [each["state"].get("waiting", {}).get("reason") for each in containers]
     causes += [each.get("message") for each in status.get("conditions", []) if each["type"] == "PodScheduled"]
     cause = next(filter(None, [*causes, status.get("reason")]), None)
     if status["phase"] in ("Failed", "Succeeded") or "CrashLoopBackOff" in causes:
