@@ -258,3 +258,13 @@ def test_a_poison_job_that_makes_progress_spares_a_last_attempt_too(rig):
         rig.advance(5)
         rig.store.run("steer", node="a", paused=False)
     assert (rig.where(neighbour), rig.why(poison)) == ("a", "isolation")
+
+
+def test_what_an_engine_said_of_a_request_goes_with_the_requests_text(rig):
+    rig.configure(max_attempts=1, job_retention=1)
+    rig.node("a")
+    job = rig.submit()
+    rig.fail(job, "works")
+    assert "a: engine_error" in rig.job(job).error.message
+    rig.advance(1)
+    assert ("engine_error" in rig.job(job).error.message, rig.job(job).attempts[0].detail) == (False, None)

@@ -11,11 +11,15 @@ end
 
 -- Parts of a record that came from the client, or that may quote its prompt.
 local function holds_text(job)
-  return job.metadata or job.webhook_url or (job.error and job.error.detail)
+  return job.metadata or job.webhook_url or job.faults or (job.error and job.error.detail)
 end
 
 local function scrub(job)
-  job.metadata, job.webhook_url = nil, nil
+  for _, attempt in ipairs(job.faults and job.attempts or {}) do
+    if attempt.outcome == 'engine_error' then attempt.detail = nil end
+  end
+  if job.error and job.error.code == 'attempts_exhausted' then job.error.message = 'The job failed on every attempt.' end
+  job.metadata, job.webhook_url, job.faults = nil, nil, nil
   if job.error and job.error.detail then
     job.error.detail, job.error.message = nil, 'The engine refused the request.'
   end
