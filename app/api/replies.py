@@ -80,12 +80,13 @@ def _padded(follower: Follower, every: float, client: socket.socket | None) -> I
 
 
 def _events(follower: Follower, entries: list[Entry], keepalive: float, numbered: bool) -> Iterator[bytes]:
-    job = follower.job
-    opening = b"data: " + msgspec.json.encode(envelope(job, chunk=True))[:-1]
+    job, opening = follower.job, b""
     # After an `id:` line, the OpenAI SDK takes a comment with a blank line for an empty event.
     comment = b": keep-alive\n" if numbered else b": keep-alive\n\n"
     try:
         while True:
+            if entries and not opening:  # not earlier, as an alias may move a waiting job to another model
+                opening = b"data: " + msgspec.json.encode(envelope(follower.job, chunk=True))[:-1]
             parts: list[bytes] = []
             for position, entry in enumerate(entries, follower.offset - len(entries) + 1):
                 large = Large.of(entry) if entry.kind == LARGE else None

@@ -2,7 +2,8 @@
 
 import pytest
 
-from tests.cluster import chat_body
+from tasks import fleet, models
+from tests.cluster import chat_body, sse_events, text_of
 from tests.reliability.support import content
 from tests.sim import answer
 from tests.support import until
@@ -87,3 +88,18 @@ def test_a_killed_worker_is_a_warning_until_it_is_dismissed(cluster):
     assert "These are: 'gpu1'" in cluster.run("dismiss", "gpu2").stderr
     assert cluster.run("dismiss", "gpu1").returncode == 0
     assert 'inferq_warnings{kind="lost_nodes"} 0.0' in web.get("/metrics").text
+
+
+def test_a_stream_that_its_alias_moves_names_the_model_that_answers(cluster):
+    web, store = cluster.web(wait=False, keepalive=0.05), cluster.store
+    old, new = cluster.sim(model="old"), cluster.sim(model="new")
+    cluster.worker(old, new, slots=1)
+    models.set_alias(store, "chat", "old")
+    models.set_alias(store, "chat", "new", 99.9999)
+    new.hold(after=0)
+    web.wait().submit(chat_body(model="new"))
+    stream = web.chat(model="chat", stream=True)
+    assert cluster.job(stream.headers["x-request-id"]).model == "new"
+    fleet.pause_nodes(store, [cluster.node(new.url)], True)
+    *chunks, _ = sse_events(stream)
+    assert ({chunk["model"] for chunk in chunks}, text_of(chunks)) == ({"old"}, answer("Hello"))
