@@ -5,13 +5,13 @@ from typing import Any
 
 import msgspec
 
+from tasks.deltas import is_plain_text, joined, merge
 from tasks.engine import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json
 from tasks.eventlog import WHOLE, Entry
 from tasks.records import Job
+from tasks.usage import updated_usage
 
 ENVELOPE = ("id", "object", "created", "model")
-# Strings that name something. All others in a delta are pieces of a longer text.
-_NAMES = frozenset(("role", "id", "type", "format"))
 
 
 def envelope(job: Job, *, chunk: bool) -> Json:
@@ -45,78 +45,39 @@ def as_chunks(endpoint: str, answer: Json) -> list[Json]:
     return [rest | {"choices": choices}, *usage]
 
 
-class _Text(list[str]):
-    """Pieces that are joined once, at the end."""
-
-
 def _completion(job: Job, chunks: Iterable[Json]) -> Json:
     answer = envelope(job, chunk=False)
     choices: dict[Any, Json] = {}
     for chunk in chunks:
         for piece in chunk.pop("choices", None) or ():
-            choice = choices.setdefault(piece.get("index", 0), {})
+            choice = choices.setdefault(piece.get("index") or 0, {})
             for name, value in piece.items():
-                _merge(choice, name, value, grows=name in ("delta", "text"))
+                merge(choice, name, value, grows=name in ("delta", "text"))
         for name, value in chunk.items():
             if value is not None and name != "obfuscation":  # padding that only a stream has
                 answer[name] = value
-    answer["choices"] = [_joined(choices[index]) for index in sorted(choices)]
+    answer["choices"] = [joined(choices[index]) for index in sorted(choices)]
     for choice in answer["choices"]:
         if job.endpoint == COMPLETIONS:
-            choice.setdefault("text", "")
-            continue
-        message: Json = {"role": "assistant", "content": None} | (choice.pop("delta", None) or {})
-        choice["message"] = message
-        for call in message.get("tool_calls") or ():
-            call.pop("index", None)
-        if message.get("tool_calls") and not message["content"]:
-            message["content"] = None
+            choice["text"] = choice.get("text") or ""
+        else:
+            choice["message"] = _chat_message(choice.pop("delta", None) or {})
     return answer
 
 
-def _merge(into: Json, name: str, value: Any, *, grows: bool) -> None:
-    old = into.get(name)
-    if value is None or (value == "" and old):
-        into.setdefault(name, None)
-    elif isinstance(value, dict):
-        target = into[name] = old if isinstance(old, dict) else {}
-        for inner, each in value.items():
-            _merge(target, inner, each, grows=grows)
-    elif isinstance(value, list):
-        items = into[name] = old if type(old) is list else []
-        for item in value:
-            _merge_item(items, item, grows=grows)
-    elif isinstance(value, str) and grows and name not in _NAMES:
-        pieces = into[name] = old if isinstance(old, _Text) else _Text()
-        # Some engines repeat a tool's name in every delta.
-        if name != "name" or pieces != [value]:
-            pieces.append(value)
-    else:
-        into[name] = value
-
-
-def _merge_item(items: list[Any], item: Any, *, grows: bool) -> None:
-    """Parts of a delta that carry an index, such as tool calls, are pieces of one object."""
-    if not (grows and isinstance(item, dict) and "index" in item):
-        items.append(item)
-        return
-    for target in reversed(items):
-        same_index = isinstance(target, dict) and target.get("index") == item["index"]
-        # Ollama numbers every call 0; a new id is a new call.
-        if same_index and (not item.get("id") or target.get("id") in (None, item["id"])):
-            break
-    else:
-        items.append(target := {})
-    for name, value in item.items():
-        _merge(target, name, value, grows=True)
-
-
-def _joined(value: Any) -> Any:
-    if isinstance(value, _Text):
-        return "".join(value)
-    if isinstance(value, list):
-        return [_joined(item) for item in value]
-    return {name: _joined(each) for name, each in value.items()} if isinstance(value, dict) else value
+def _chat_message(deltas: Json) -> Json:
+    message = deltas | {"role": deltas.get("role") or "assistant", "content": deltas.get("content")}
+    if isinstance(parts := message["content"], list) and all(map(is_plain_text, parts)):
+        message["content"] = "".join(part["text"] for part in parts)
+    calls = [call for call in message.get("tool_calls") or () if isinstance(call, dict)]
+    for call in calls:
+        call.pop("index", None)
+        if isinstance(function := call.get("function"), dict):
+            call["type"] = call.get("type") or "function"
+            function["arguments"] = function.get("arguments") or "{}"
+    if calls and not message["content"]:
+        message["content"] = None
+    return message
 
 
 def _message(events: Iterable[Json]) -> Json:
@@ -127,17 +88,20 @@ def _message(events: Iterable[Json]) -> Json:
             case "message_start":
                 message = event["message"]
             case "content_block_start":
-                blocks[event["index"]] = {
-                    k: _Text([v]) if k == "text" else v for k, v in event["content_block"].items()
-                }
+                block = blocks[event["index"]] = {}
+                for name, value in event["content_block"].items():
+                    merge(block, name, value, grows=name in ("text", "thinking"))
             case "content_block_delta":
+                block = blocks[event["index"]]
                 for name, value in event["delta"].items():
-                    if name != "type":
-                        _merge(blocks[event["index"]], name, value, grows=True)
+                    if name == "citation":
+                        merge(block, "citations", [value], grows=False)
+                    elif name != "type":
+                        merge(block, name, value, grows=True)
             case "message_delta":
                 message |= event["delta"]
-                message["usage"] = (message.get("usage") or {}) | (event.get("usage") or {})
-    message["content"] = _joined(list(blocks.values()))
+                message["usage"] = updated_usage(message.get("usage"), event.get("usage"))
+    message["content"] = joined(list(blocks.values()))
     for block in message["content"]:
         if arguments := block.pop("partial_json", None):
             try:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tasks.deltas import is_plain_text
 from tasks.engine import CHAT, COMPLETIONS, Json, Resume
 from tasks.eventlog import CHUNK, read_entry
 
@@ -22,7 +23,9 @@ def choice_count(body: Json) -> int:
 
 
 def can_be_continued(endpoint: str, body: Json) -> bool:
-    if endpoint not in (CHAT, COMPLETIONS) or choice_count(body) > 1 or any(map(body.get, _STATEFUL)):
+    # An empty schema is a grammar too: it allows any JSON.
+    stateful = any(body.get(name) or body.get(name) == {} for name in _STATEFUL)
+    if endpoint not in (CHAT, COMPLETIONS) or choice_count(body) > 1 or stateful:
         return False
     shape = body.get("response_format")
     forced_tool = body.get("tool_choice") not in (None, "auto", "none")
@@ -31,12 +34,16 @@ def can_be_continued(endpoint: str, body: Json) -> bool:
 
 def text_of(choice: Json) -> str:
     text = (choice.get("delta") or {}).get("content") or choice.get("text")
+    if isinstance(text, list):
+        return "".join(part["text"] for part in text if is_plain_text(part))
     return text if isinstance(text, str) else ""
 
 
 def beyond_text(choice: Json) -> bool:
     """Whether it holds a tool call, reasoning, or anything else that a prompt cannot be extended with."""
     delta = choice.get("delta") or {}
+    if isinstance(parts := delta.get("content"), list) and not all(map(is_plain_text, parts)):
+        return True
     return any(value and name != "role" and name != "content" for name, value in delta.items())
 
 

@@ -5,12 +5,13 @@ first token, the finish (it goes out with the usage and the job's end), and on r
 """
 
 import re
-from typing import Any, TypeGuard
+from typing import Any
 
 from tasks.answers import ENVELOPE, as_chunks
 from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output, Resume
 from tasks.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
 from tasks.records import Job, Usage
+from tasks.usage import is_count, read_usage, updated_usage
 from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
 
 _PREAMBLE = frozenset(
@@ -65,7 +66,7 @@ class Transcript:
         return enough and all(self._finished.values())
 
     def take(self, output: Output) -> None:
-        if _is_count(output.prompt_tokens) and output.prompt_tokens > self._as_prompt:
+        if is_count(output.prompt_tokens) and output.prompt_tokens > self._as_prompt:
             self.prompt_tokens = output.prompt_tokens - self._as_prompt
         chunked = self._job.endpoint in (CHAT, COMPLETIONS)
         if not output.whole:
@@ -166,7 +167,7 @@ class Transcript:
             raise Fault("the engine reported that the response failed")
         whole = data.get("response") or data.get("message") or data
         if isinstance(whole, dict):
-            self._usage |= whole.get("usage") or {}
+            self._usage = updated_usage(self._usage, whole.get("usage"))
             if "model" in whole:
                 whole["model"] = self._job.model
         part = data.get("content_block") or data.get("item")
@@ -195,20 +196,6 @@ class Transcript:
         if not usage:
             prompt = self.prompt_tokens or self._job.prompt_tokens
             return Usage(prompt_tokens=prompt, completion_tokens=self._tokens, estimated=True)
-        details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
-        read = _count(usage, "cache_read_input_tokens")  # Anthropic's input_tokens leaves these out
-        return Usage(
-            prompt_tokens=_count(usage, "prompt_tokens", "input_tokens") + read,
-            completion_tokens=_count(usage, "completion_tokens", "output_tokens"),
-            cached_tokens=_count(details, "cached_tokens") + read,
-            estimated=self._estimated,
-        )
-
-
-def _is_count(value: Any) -> TypeGuard[int]:
-    return type(value) is int and 0 <= value < 1 << 40
-
-
-def _count(usage: Any, *names: str) -> int:
-    values = [usage.get(name) for name in names] if isinstance(usage, dict) else []
-    return next((value for value in values if _is_count(value)), 0)
+        counted = read_usage(usage)
+        counted.estimated = self._estimated
+        return counted

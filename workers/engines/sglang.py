@@ -175,7 +175,8 @@ def _bootstrap_fields(leg: Leg, batch: int | None) -> Json:
 
 
 def _wants_prompt_logprobs(call: Call) -> bool:
-    return call.endpoint == COMPLETIONS and bool(call.body.get("echo") and call.body.get("logprobs"))
+    body = call.body
+    return call.endpoint == COMPLETIONS and bool(body.get("echo")) and body.get("logprobs") is not None
 
 
 def _merge_logprobs(outputs: Generator[Output, None, None], leg: Leg) -> Generator[Output, None, None]:
