@@ -14,6 +14,7 @@ class BridgedEngine(Record):
     role: Role = "mixed"
     kind: str | None = None
     api_key: str | None = None
+    admin_key: str | None = None
     model: str | None = None
     slots: int | None = None
     dp_aware: bool = False

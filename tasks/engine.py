@@ -19,6 +19,11 @@ ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS)
 
 Role = Literal["mixed", "prefill", "decode"]
 Json = dict[str, Any]
+# Signs of life, which an adapter asks for and takes out again.
+# "prompt": more of the prompt is computed.
+# "token":  a token was made, and every one will be reported, also those that the engine holds back.
+# "whole":  the engine would not stream, so nothing more will show before the whole answer.
+Sign = Literal["prompt", "token", "whole"]
 
 
 class EngineError(Exception):
@@ -74,6 +79,7 @@ class EngineSpec:
     url: str
     kind: str | None = None  # None: detect it
     api_key: str | None = field(default=None, repr=False)
+    admin_key: str | None = field(default=None, repr=False)  # for routes that refuse `api_key`
     model: str | None = None  # the configured model id
     role: Role = "mixed"
     bootstrap_port: int | None = None
@@ -105,6 +111,9 @@ class Discovery:
     cache_tokens: int | None = None  # the size of its prefix cache
     protocols: list[str] = field(default_factory=list)  # for KV transfer: "ipc", "rdma", "tcp"
     contact: Json = field(default_factory=dict)  # what the other leg of a split job must know in advance
+    assumed: bool = False  # the first model is the configured one, which the engine does not list
+    prefill_rate: float = 50.0  # prompt tokens a second on the slowest machine that this kind is run on
+    public: bool = False  # a service on the internet, which is not asked for its models every few seconds
 
 
 @dataclass(frozen=True)
@@ -113,6 +122,7 @@ class EngineLoad:
     waiting: int | None = None
     tokens: int | None = None
     kv_usage: float | None = None  # 0 to 1
+    work: int | None = field(default=None, compare=False)  # changes whenever the engine has computed
 
 
 @dataclass(frozen=True)
@@ -147,18 +157,20 @@ class Call:
     resume: Resume | None = None
     leg: Leg | None = None
     salt: str | None = None  # calls may share the engine's prefix cache only if they have the same
+    asked: Json | None = None  # the body as the client sent it, to tell what inferq has added
 
 
 @dataclass(slots=True)
 class Output:
     """One event of a stream, or the whole answer. It holds no field that only the adapter asked for."""
 
-    data: Json
+    data: Json  # empty if there is only a sign
     whole: bool = False
     event: str | None = None  # the SSE event's name, on /v1/responses and /v1/messages
     token_ids: list[int] | None = None  # generated since the last output
     tokens: int | None = None  # how many, where the count is known and the ids are not
     prompt_tokens: int | None = None  # as soon as it is known
+    sign: Sign | None = None
 
 
 # "tokens": the engine gets the original body, and itself honours max_tokens, stop strings and usage
@@ -171,6 +183,9 @@ Continuation = Literal["tokens", "text"]
 class Engine(Protocol):
     def discover(self) -> Discovery:
         """Raises EngineError while it cannot tell yet, and SetupError if it never will."""
+
+    def changed(self) -> bool:
+        """Whether its models are other than at the last discovery. Far cheaper than discovering."""
 
     def health(self) -> None:
         """Raises EngineError unless the engine is ready for work."""

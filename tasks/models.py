@@ -18,6 +18,11 @@ class _AliasVerdict(Record):
     refused: str | None = None
 
 
+class _Standing(Record):
+    dropped: bool = False  # by the last engine that had it
+    declared: bool = False
+
+
 def check_name(name: object, param: str = "model") -> str:
     if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
         text = f"`{param}` must be a name of 1 to {LONGEST_NAME} printable characters."
@@ -26,8 +31,14 @@ def check_name(name: object, param: str = "model") -> str:
 
 
 def list_models(store: Store) -> list[Model]:
-    found = [msgspec.json.decode(text, type=Model) for text in store.redis.hvals(store.key("models"))]
+    stored = filter(_is_offered, store.redis.hvals(store.key("models")))
+    found = [msgspec.json.decode(text, type=Model) for text in stored]
     return sorted(found, key=lambda model: model.id)
+
+
+def _is_offered(text: bytes) -> bool:
+    standing = msgspec.json.decode(text, type=_Standing)
+    return standing.declared or not standing.dropped
 
 
 def get_model(store: Store, name: str) -> Model | None:
@@ -42,8 +53,7 @@ def list_aliases(store: Store) -> dict[str, Alias]:
 
 def model_names(store: Store) -> list[str]:
     """Every name that a request may use."""
-    models, aliases = store.execute(("HKEYS", store.key("models")), ("HKEYS", store.key("aliases")))
-    return sorted({name.decode() for name in models + aliases})
+    return sorted({*(model.id for model in list_models(store)), *list_aliases(store)})
 
 
 def declare_model(

@@ -28,6 +28,11 @@ def read_usage(usage: Any) -> Usage:
     )
 
 
+def reasoning_tokens(usage: Any) -> int:
+    details = usage.get("completion_tokens_details") if isinstance(usage, dict) else None
+    return _count(details, "reasoning_tokens")
+
+
 def updated_usage(earlier: Any, later: Any) -> Json:
     """A stream's last event may have null or 0 for a count that only its first one knows."""
     usage: Json = dict(earlier) if isinstance(earlier, dict) else {}

@@ -1,6 +1,5 @@
 """One leg of one attempt on a node: claim it, run it under deadlines, and report how it ended."""
 
-import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -13,7 +12,7 @@ import redis
 from gevent.event import AsyncResult
 
 from tasks.engine import (
-    COUNT_TOKENS,
+    COMPLETIONS,
     EMBEDDINGS,
     Busy,
     Call,
@@ -26,13 +25,16 @@ from tasks.engine import (
 from tasks.logs import get_logger
 from tasks.records import Job
 from tasks.reports import Ending
+from tasks.routing import BYTES_A_TOKEN
 from tasks.store import Store
 from workers.calls import engine_body, plan
 from workers.claims import Claim, Claims
 from workers.endings import ending_for, failed
+from workers.liveness import USAGE_WAIT, Liveness
+from workers.model_check import ModelGone, ending_without_model, outputs_of
 from workers.node import LocalNode
 from workers.reporter import Outbox, Reporter
-from workers.settings import WorkerSettings
+from workers.settings import MAX_ANSWER, MAX_EMBEDDINGS, WorkerSettings
 from workers.transcript import TooLong, Transcript
 from workers.watchdog import Stalled, Stopped, Watchdog
 
@@ -40,8 +42,6 @@ T = TypeVar("T")
 log = get_logger(__name__)
 
 _RETRY = 0.1
-# After its finish, an engine only owes the usage.
-_USAGE_WAIT = 2.0
 _ASK_FOR_HANDOFF = 1.0
 
 
@@ -62,7 +62,8 @@ class Attempt:
         self.job_id, self.token = job_id, token
         self._services, self._node, self._settings = services, node, services.settings
         self._outbox = Outbox(job_id, token, node.id, self.abort)
-        self._watchdog = Watchdog(min(self._settings.stall_timeout, _USAGE_WAIT))
+        self._watchdog = Watchdog(min(self._settings.stall_timeout or USAGE_WAIT, USAGE_WAIT))
+        self._liveness: Liveness | None = None
         self._handoff: AsyncResult[str] = AsyncResult()
 
     def abort(self) -> None:
@@ -74,6 +75,8 @@ class Attempt:
         self._watchdog.stop()
 
     def take_handoff(self, handoff: str) -> None:
+        if self._liveness and not self._handoff.ready():
+            self._liveness.restart()
         self._handoff.set(handoff)
 
     def run(self) -> None:
@@ -83,6 +86,8 @@ class Attempt:
             return
         try:
             ending = self._serve(claim)
+        except ModelGone:
+            ending = ending_without_model(self._services.store, self._node, claim.job.model)
         except Exception as error:
             ending = self._ending_for(error)
         if ending is None or outbox.over.is_set():
@@ -105,13 +110,16 @@ class Attempt:
         if claim.body is None:
             return failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
         body = msgspec.json.decode(claim.body, type=Json)
-        sent = engine_body(job, body, node.engine_model(job.model))
-        call = Call(
-            self.token, job.endpoint, sent, job.headers or {}, node.rank, leg=self._leg(job), salt=job.salt
-        )
+        sent = engine_body(job, body, node.engine_model(job.model), node.info.labels)
+        leg, headers = self._leg(job), job.headers or {}
+        call = Call(self.token, job.endpoint, sent, headers, node.rank, leg=leg, salt=job.salt, asked=body)
         chosen = plan(node.engine, node.spec.weights_of(job.model), job, call, lines)
+        # A job knows only the longest of several prompts.
+        several = job.endpoint in (COMPLETIONS, EMBEDDINGS)
+        prompt = max(job.prompt_tokens, len(claim.body) // BYTES_A_TOKEN if several else 0)
+        prompt += chosen.call.resume.tokens if chosen.call.resume else 0
         if node.spec.role == "prefill":
-            self._prefill(chosen.call)
+            self._prefill(chosen.call, prompt)
             return None
         if chosen.obstacle:
             if not self._script("restart", bool):
@@ -119,8 +127,11 @@ class Attempt:
                 return failed(502, "answer_interrupted", text)
             lines, outbox.written, outbox.restarted = [], 0, True
 
+        most_bytes = self._settings.max_answer or (
+            MAX_EMBEDDINGS if job.endpoint == EMBEDDINGS else MAX_ANSWER
+        )
         transcript = outbox.transcript = Transcript(
-            job, body, lines, hold_tools=self._settings.hold_tool_calls, most_bytes=self._settings.max_answer
+            job, body, lines, hold_tools=self._settings.hold_tool_calls, most_bytes=most_bytes
         )
         outbox.watched = job.seen or job.kind == "job"
         if resume := chosen.call.resume:
@@ -128,45 +139,67 @@ class Attempt:
         if chosen.spent:
             transcript.end_with("length")
         else:
-            self._generate(chosen.call, transcript)
+            self._generate(job.model, chosen.call, prompt, transcript)
+            node.activity.reasons |= transcript.hid_reasoning
         return Ending(outcome="completed", usage=transcript.close())
 
-    def _generate(self, call: Call, transcript: Transcript) -> None:
+    def _generate(self, model: str, call: Call, prompt_tokens: int, transcript: Transcript) -> None:
         """Returns only with a finished answer."""
-        # A whole answer shows no progress, so only the job's own deadline bounds it.
-        timed = call.body.get("stream") or call.endpoint in (EMBEDDINGS, COUNT_TOKENS)
-        timeout = self._settings.first_token_timeout if timed else math.inf
+        liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens)
         try:
-            self._watchdog.run(lambda: self._stream(call, transcript), timeout)
+            self._watch(
+                lambda: self._stream(model, call, transcript, liveness), liveness, decodes=bool(call.leg)
+            )
         except (EngineError, Stalled, Stopped):
             if not transcript.finished(clean_end=False):
                 raise
         if not transcript.finished(clean_end=True):
             raise Fault("the engine hung up without finishing")
 
-    def _stream(self, call: Call, transcript: Transcript) -> None:
-        outbox, node, stall = self._outbox, self._node, self._settings.stall_timeout
-        with closing(node.engine.run(call)) as outputs:
+    def _watch(self, work: Callable[[], T], liveness: Liveness, *, decodes: bool = False) -> T:
+        def deadline() -> float:
+            # The prefill leg has a deadline of its own, and is the one to blame until it is done.
+            waits = decodes and not self._handoff.ready() and self._outbox.first_token is None
+            if waits and liveness.deadline() <= time.monotonic():
+                self._note_handoff(self._script("claim", Job | None))
+                liveness.restart()
+            return liveness.deadline()
+
+        self._liveness = liveness
+        self._node.activity.calls.add(liveness)
+        try:
+            return self._watchdog.run(work, deadline)
+        finally:
+            self._node.activity.calls.remove(liveness)
+
+    def _stream(self, model: str, call: Call, transcript: Transcript, liveness: Liveness) -> None:
+        outbox, node = self._outbox, self._node
+        with closing(outputs_of(node, model, call)) as outputs:
             for output in outputs:
+                if output.sign:
+                    liveness.sign(output.sign)
+                    if output.sign != "whole":
+                        node.progress_at = time.monotonic()
+                    if not output.data:
+                        continue
                 transcript.take(output)
                 if not transcript.started:
                     continue
-                now = node.progress_at = time.monotonic()
+                now = time.monotonic()
                 first = outbox.first_token is None
                 if first:
                     outbox.first_token = now
+                if not transcript.idled:
+                    node.progress_at = now
+                    liveness.token(finished=transcript.finished(clean_end=False))
                 if transcript.stopped:
                     return
-                self._watchdog.allow(
-                    min(stall, _USAGE_WAIT) if transcript.finished(clean_end=False) else stall
-                )
                 if len(transcript.lines) > outbox.written:
                     self._services.reporter.post(outbox, urgent=first and outbox.watched)
 
-    def _prefill(self, call: Call) -> None:
-        result = self._watchdog.run(
-            lambda: self._node.engine.prefill(call), self._settings.first_token_timeout
-        )
+    def _prefill(self, call: Call, prompt_tokens: int) -> None:
+        liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, generates=False)
+        result = self._watch(lambda: self._node.engine.prefill(call), liveness)
         self._node.progress_at = time.monotonic()
         tokens = result.get("prompt_tokens")
         exact = tokens if type(tokens) is int and tokens > 0 and not call.resume else None
@@ -189,11 +222,9 @@ class Attempt:
             self.take_handoff(job.attempt.handoff)
 
     def _await_handoff(self) -> Json:
-        # The prefill leg has a deadline of its own, and is the one to blame until it is done.
-        with self._watchdog.suspended():
-            while (handoff := self._handoff.wait(_ASK_FOR_HANDOFF)) is None:
-                # The message may be lost. This greenlet may be killed, so another does the asking.
-                self._note_handoff(gevent.spawn(self._script, "claim", Job | None).get())
+        while (handoff := self._handoff.wait(_ASK_FOR_HANDOFF)) is None:
+            # The message may be lost. This greenlet may be killed, so another does the asking.
+            self._note_handoff(gevent.spawn(self._script, "claim", Job | None).get())
         return msgspec.json.decode(handoff, type=Json)
 
     def _ending_for(self, error: Exception) -> Ending:

@@ -1,14 +1,12 @@
 """Works out what to ask the engine for an attempt."""
 
 import dataclasses
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Engine, Json
 from tasks.records import Job
 from workers.resume import can_be_continued, choice_count, read_progress, with_lower_limits
-
-# Engines refuse to stream these, or leave them out of a stream.
-_WHOLE_ONLY = ("use_beam_search", "prompt_logprobs")
 
 
 class Plan(NamedTuple):
@@ -18,15 +16,23 @@ class Plan(NamedTuple):
     obstacle: str | None = None  # why the answer so far cannot be continued; the call then starts over
 
 
-def engine_body(job: Job, body: Json, model: str) -> Json:
-    """Chat and completions are always streamed, so that they can be watched for stalls and taken over."""
+def engine_body(job: Job, body: Json, model: str, labels: Mapping[str, str]) -> Json:
+    """Chat and completions are streamed where possible, so that they can be watched and taken over."""
     sent = body | {"model": model}
-    best_of = body.get("best_of")
-    whole = any(map(body.get, _WHOLE_ONLY)) or (isinstance(best_of, int) and best_of > 1)
-    if job.endpoint in (CHAT, COMPLETIONS) and (job.stream or not whole):
+    if job.endpoint in (CHAT, COMPLETIONS) and (job.stream or _streams_alike(body, labels.get("stream"))):
         sent["stream"] = True
         sent["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}
     return sent
+
+
+def _streams_alike(body: Json, label: str | None) -> bool:
+    """Whether a stream would hold all that the whole answer does."""
+    if label == "asked" or (label == "without-tools" and (body.get("tools") or body.get("functions"))):
+        return False
+    # Engines refuse to stream these, or leave them out of a stream. 0 asks for the prompt's own logprobs.
+    best_of = body.get("best_of")
+    several = body.get("use_beam_search") or (isinstance(best_of, int) and best_of > 1)
+    return not several and body.get("prompt_logprobs") is None
 
 
 def plan(engine: Engine, weights: str, job: Job, call: Call, lines: list[bytes]) -> Plan:

@@ -38,6 +38,7 @@ def engine_spec(entry: BridgedEngine, settings: WorkerSettings) -> EngineSpec:
         url=entry.url,
         kind=entry.kind,
         api_key=entry.api_key,
+        admin_key=entry.admin_key,
         model=entry.model,
         role=entry.role,
         bootstrap_port=entry.bootstrap_port,
@@ -59,7 +60,7 @@ def describe(placement: Placement, settings: WorkerSettings, found: Discovery | 
             )
         ranks = list(range(found.dp_size))
     known = found or Discovery(kind=entry.kind or "unknown", models=[], endpoints=[], slots=1)
-    models = _models(entry.model, known.models)
+    models = _models(entry.model, known.models) if not found or (found.endpoints and found.models) else {}
     labels = known.labels | entry.labels
     own = {} if entry.labels.get("weights") else known.model_weights
     url = plain_url(entry.url) if entry.url else ""

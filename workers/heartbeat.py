@@ -1,6 +1,5 @@
 """Keeps Redis and a worker agreed on its nodes and their attempts: one round trip a beat, for all nodes."""
 
-import dataclasses
 import time
 from collections.abc import Callable
 
@@ -115,7 +114,8 @@ class Heartbeat:
     def _call(self, hosted: HostedEngine, node: LocalNode) -> ScriptCall:
         if time.monotonic() - self._gpus_at > _GPUS_EVERY:
             self._gpus, self._gpus_at = read_gpus(), time.monotonic()
-        readings = Readings(**(dataclasses.asdict(node.load) if node.load else {}), gpus=self._gpus)
+        readings = msgspec.convert(node.load or {}, Readings, from_attributes=True)
+        readings.gpus = self._gpus
         return script_call(
             "heartbeat",
             node=node.id,

@@ -3,11 +3,13 @@
 import dataclasses
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TypeVar
 
 import gevent
 import msgspec
 from gevent.event import Event
+from gevent.lock import Semaphore
 
 from tasks.engine import Discovery, Engine, EngineError, Json, Unreachable
 from tasks.errors import SetupError
@@ -21,8 +23,10 @@ log = get_logger(__name__)
 
 ENGINE_TIMEOUT = 30.0
 _RETRY = 0.25
-# Engines gain and lose models, such as LoRA adapters, while they run.
 _REDISCOVER = 30.0
+# Engines gain and lose models, such as LoRA adapters, while they run, and may restart between two readings.
+_LIST_EVERY, _LIST_AT_MOST_EVERY, _LIST_TIMEOUT = 2.0, 0.25, 5.0
+_NO_ROUTES = "its engine serves none of inferq's routes"
 _WARN_EVERY = 10.0
 
 
@@ -46,6 +50,9 @@ class HostedEngine:
         self._settings, self._changed = settings, changed
         self._found: Discovery | None = None
         self._doubt = Event()
+        self._listing = Semaphore()
+        self._listed_at = 0.0
+        self._had_model = False  # the engine itself has answered to the configured name
         self._warned_at = -_WARN_EVERY
         self._describe()
         self._watcher = gevent.spawn(self._watch)
@@ -54,6 +61,11 @@ class HostedEngine:
         """A connection to the engine failed. It gets no jobs until it has answered again."""
         self.up = False
         self._doubt.set()
+
+    def recheck_models(self) -> None:
+        """Returns once the engine's models have been compared with what was discovered."""
+        # In a greenlet of its own, since the caller's may be killed.
+        gevent.spawn(self._recheck, time.monotonic()).join()
 
     def reconfigure(self, changes: Json) -> None:
         entry = self.placement.entry
@@ -93,6 +105,12 @@ class HostedEngine:
                 if time.monotonic() > fresh_until:
                     fresh_until = time.monotonic() + _REDISCOVER
                     self._refresh()
+                elif (
+                    time.monotonic() > self._listed_at + _LIST_EVERY
+                    and self._found
+                    and not self._found.public
+                ):
+                    self._recheck(time.monotonic())
             # A dying engine may answer for a moment yet.
             gevent.sleep(0.05)
 
@@ -101,8 +119,7 @@ class HostedEngine:
             self._doubt.clear()
             try:
                 # Afresh each time: what came back may have other weights.
-                self._found = within(ENGINE_TIMEOUT, self.engine.discover)
-                self._describe()
+                found = self._discover()
                 within(ENGINE_TIMEOUT, self.engine.health)
                 break
             except SetupError as error:
@@ -112,15 +129,17 @@ class HostedEngine:
             except Exception as error:
                 self._set_down(error)
                 gevent.sleep(_RETRY)
-        if self.note:
+        if not found.endpoints:
+            log.warning("engine.not_ready", node=self.placement.name, reason=_NO_ROUTES)
+        elif self.note:
             self.revivals += 1
             log.info(
                 "engine.ready",
                 node=self.placement.name,
-                kind=self._found.kind,
+                kind=found.kind,
                 models=self.nodes[0].spec.models,
             )
-        self.up, self.note, self.fatal = True, None, None
+        self.up, self.note, self.fatal = True, None if found.endpoints else _NO_ROUTES, None
         self._changed()
 
     def _set_down(self, error: Exception) -> None:
@@ -136,10 +155,34 @@ class HostedEngine:
             self.note = note or "it does not answer"
             self._changed()
 
+    def _discover(self) -> Discovery:
+        found = within(ENGINE_TIMEOUT, self.engine.discover)
+        model = self.placement.entry.model
+        # A name that was the engine's own is no new name for whatever it has instead.
+        lost = self._had_model and model not in found.models
+        self._had_model |= model in found.models and not found.assumed
+        self._found = dataclasses.replace(found, models=[]) if lost else found
+        self._describe()
+        if lost:
+            raise Unreachable(f"The engine no longer has the model {model}; it has {found.models[0]}.")
+        return found
+
+    def _recheck(self, doubted_at: float) -> None:
+        with self._listing:
+            if self._listed_at >= doubted_at:
+                return
+            gevent.sleep(max(0.0, self._listed_at + _LIST_AT_MOST_EVERY - time.monotonic()))
+            self._listed_at = time.monotonic()
+            with suppress(Exception):  # whether it is down is for other checks to say
+                if within(_LIST_TIMEOUT, self.engine.changed):
+                    try:
+                        self._discover()
+                    except EngineError:
+                        self.suspect()  # what it was discovered with no longer holds
+
     def _refresh(self) -> None:
         try:
-            self._found = within(ENGINE_TIMEOUT, self.engine.discover)
-            self._describe()
+            self._discover()
         except Exception as error:
             log.warning("engine.discovery_failed", node=self.placement.name, reason=str(error))
 
@@ -150,16 +193,18 @@ class HostedEngine:
             except Unreachable:
                 self.suspect()
             except Exception:
-                node.note_load(None)
+                node.note_load(None, failed=True)
 
     def _describe(self) -> None:
         descriptions = describe(self.placement, self._settings, self._found)
         while len(self.nodes) < len(descriptions):
-            self.nodes.append(LocalNode(self.engine, self.suspect))
+            self.nodes.append(LocalNode(self.engine, self.suspect, self.recheck_models))
         self.retired += self.nodes[len(descriptions) :]
         del self.nodes[len(descriptions) :]
         for node, description in zip(self.nodes, descriptions, strict=True):
             node.describe(*description)
             node.draining = self.draining
+            if self._found:
+                node.activity.prefill_rate = self._found.prefill_rate
         if not all(node.registered for node in self.nodes):
             self._changed()

@@ -77,6 +77,7 @@ class Inbox:
                 within(ENGINE_TIMEOUT, node.engine.flush)
             elif load := within(ENGINE_TIMEOUT, lambda: node.engine.load(node.rank)):
                 answer["load"] = dataclasses.asdict(load)
+                del answer["load"]["work"]
         except Exception as error:
             answer["error"] = str(error)[:300] or type(error).__name__
         store = self._services.store

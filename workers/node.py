@@ -1,11 +1,13 @@
 """A node as its own worker knows it."""
 
 import secrets
+import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tasks.engine import Engine, EngineLoad
 from tasks.records import NodeInfo, NodeSpec
+from workers.liveness import Activity
 
 if TYPE_CHECKING:
     from workers.attempt import Attempt
@@ -15,10 +17,18 @@ class LocalNode:
     spec: NodeSpec
     info: NodeInfo
 
-    def __init__(self, engine: Engine, suspect_engine: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        suspect_engine: Callable[[], None],
+        recheck_models: Callable[[], None] = lambda: None,
+    ) -> None:
         self.id = secrets.token_hex(6)
         self.engine = engine
         self.suspect_engine = suspect_engine
+        self.recheck_models = recheck_models
+        self.activity = Activity()
+        self.other_names: set[tuple[str, str]] = set()  # a model as it is asked for, and as replies name it
         self.attempts: dict[str, Attempt] = {}
         self.registered = False
         self.draining = False
@@ -39,12 +49,20 @@ class LocalNode:
     def describe(self, spec: NodeSpec, info: NodeInfo, engine_models: dict[str, str]) -> None:
         """The next heartbeat registers the node again if anything changed."""
         self.registered = self.registered and (spec, info) == (self.spec, self.info)
+        if not self.registered:
+            self.other_names.clear()
         self.spec, self.info, self._engine_models = spec, info, engine_models
 
     def engine_model(self, model: str) -> str:
         return self._engine_models.get(model, model)
 
-    def note_load(self, load: EngineLoad | None) -> None:
+    def note_load(self, load: EngineLoad | None, *, failed: bool = False) -> None:
+        """A reading that `failed` does not mean that the engine has no counters."""
+        if not failed and self.activity.note(load):
+            self.progress_at = time.monotonic()
+        self._limit_to(load)
+
+    def _limit_to(self, load: EngineLoad | None) -> None:
         """Jobs should wait in the shared queue, where any node can take them, and not in this engine's."""
         self.load = load
         waiting = load.waiting if load and load.waiting else 0

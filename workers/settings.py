@@ -5,6 +5,9 @@ from tasks.engine import Role
 from tasks.routing import Policy
 from tasks.settings import setting
 
+FIRST_TOKEN_TIMEOUT, STALL_TIMEOUT = 120.0, 60.0
+MAX_ANSWER, MAX_EMBEDDINGS = 64 << 20, 256 << 20
+
 
 @dataclass(frozen=True)
 class WorkerSettings:
@@ -24,6 +27,7 @@ class WorkerSettings:
         None, "The kind of engine; by default detected."
     )
     engine_api_key: str | None = setting(None, "Key that the engine asks for.")
+    engine_admin_key: str | None = setting(None, "SGLang's --admin-api-key, for flushing and aborting.")
     engine_wait: float | None = setting(None, "Exit if the engines are not healthy after so many seconds.")
     dp_aware: bool = setting(False, "Make a node of each of the engine's data-parallel ranks.")
     bootstrap_port: int | None = setting(None, "Bootstrap port of an SGLang prefill engine.", most=65535)
@@ -45,12 +49,20 @@ class WorkerSettings:
         10.0, "Seconds after which an unclaimed attempt is taken back.", least=0.05
     )
     drain_timeout: float = setting(20.0, "Seconds that a draining worker gives its running jobs.")
-    first_token_timeout: float = setting(120.0, "Seconds an engine may take to start an answer.", least=0.01)
-    stall_timeout: float = setting(60.0, "Seconds an engine may take between tokens.", least=0.01)
+    first_token_timeout: float | None = setting(
+        None,
+        "Seconds an engine may take to start an answer; by default 120, and more for a long prompt.",
+        least=0.01,
+    )
+    stall_timeout: float | None = setting(
+        None, "Seconds an engine may take between tokens; by default 60, and more while it works.", least=0.01
+    )
     hold_tool_calls: bool = setting(
         False, "Send a tool call only when whole, so that it survives a takeover."
     )
-    max_answer: int = setting(64 << 20, "Most bytes in one job's event log.", least=1024)
+    max_answer: int | None = setting(
+        None, "Most bytes in one job's event log; by default 64 MiB, or 256 MiB of embeddings.", least=1024
+    )
     load_interval: float = setting(1.0, "Seconds between readings of an engine's load.", least=0.01)
     reserve_tokens: int = setting(256, "Most output tokens reserved when a job is admitted by memory.")
     breaker_failures: int = setting(5, "Failures in a row that open a node's breaker.", least=1)

@@ -5,6 +5,7 @@ import re
 from tasks.bridged import BridgedEngine, plain_url
 from tasks.engine import Engine
 from tasks.errors import SetupError
+from tasks.labels import check_labels
 from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
 from workers.describe import Placement, engine_spec
 from workers.engines.factory import launch_engine, open_engine
@@ -50,11 +51,14 @@ def _entry(settings: WorkerSettings, url: str, model: str | None) -> BridgedEngi
     for label in settings.label:
         if "=" not in label.lstrip("="):
             raise SetupError(f"--label takes KEY=VALUE, not {label!r}.")
+    labels = dict(label.split("=", 1) for label in settings.label)
+    check_labels(labels)
     return BridgedEngine(
         url=url,
         role=settings.role,
         kind=settings.engine_type,
         api_key=settings.engine_api_key,
+        admin_key=settings.engine_admin_key,
         model=model,
         slots=settings.slots,
         dp_aware=settings.dp_aware,
@@ -62,7 +66,7 @@ def _entry(settings: WorkerSettings, url: str, model: str | None) -> BridgedEngi
         tokenizer_path=settings.tokenizer_path,
         chat_template=settings.chat_template,
         policy_hint=settings.policy_hint,
-        labels=dict(label.split("=", 1) for label in settings.label),
+        labels=labels,
         priority=settings.priority,
         cost=settings.cost,
     )

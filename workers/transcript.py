@@ -11,12 +11,12 @@ from tasks.answers import ENVELOPE, as_chunks
 from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output, Resume
 from tasks.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
 from tasks.records import Job, Usage
-from tasks.usage import is_count, read_usage, updated_usage
+from tasks.routing import profile
+from tasks.usage import is_count, read_usage, reasoning_tokens, updated_usage
 from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
 
-_PREAMBLE = frozenset(
-    ("message_start", "ping", "response.created", "response.queued", "response.in_progress")
-)
+_PREAMBLE = frozenset(("message_start", "response.created", "response.queued", "response.in_progress"))
+_KEEP_ALIVES = frozenset(("ping", "keepalive"))
 _LAST_EVENTS = frozenset(("message_stop", "response.completed", "response.incomplete"))
 _TOOL_PARTS = frozenset(("tool_use", "function_call", "custom_tool_call"))
 _EVENT_NAME = re.compile(r"[\w.:-]{0,100}", re.ASCII)
@@ -34,8 +34,9 @@ class Transcript:
         self.fragile = not can_be_continued(job.endpoint, body)
         self.started = False  # this attempt has had a token
         self.stopped = False  # a stop string crossed the seam, so the rest is not wanted
+        self.idled = False  # the last output only kept the connection alive
         self.prompt_tokens: int | None = None
-        self._job = job
+        self._job, self._body = job, body
         self._hold_tools, self._most_bytes = hold_tools, most_bytes
         self._expected, self._has_stops = choice_count(body), bool(body.get("stop"))
         options = body.get("stream_options")
@@ -49,7 +50,7 @@ class Transcript:
         self._usage_chunk: Json = {"choices": []}
         self._tokens = 0  # of all attempts
         self._as_prompt = 0  # tokens of earlier attempts that the engine takes for prompt
-        self._estimated = False
+        self._estimated = self._showed_reasoning = False
         self._seam: Seam | None = None
 
     def carry_on(self, resume: Resume, stop: Any, *, from_text: bool) -> None:
@@ -64,6 +65,11 @@ class Transcript:
             return True
         enough = len(self._finished) >= (1 if clean_end else self._expected)
         return enough and all(self._finished.values())
+
+    @property
+    def hid_reasoning(self) -> bool:
+        """Whether the engine counted reasoning tokens in a stream that had none."""
+        return bool(self._finished) and not self._showed_reasoning and reasoning_tokens(self._usage) > 0
 
     def take(self, output: Output) -> None:
         if is_count(output.prompt_tokens) and output.prompt_tokens > self._as_prompt:
@@ -147,7 +153,7 @@ class Transcript:
 
     def _choice(self, choice: Json) -> bool:
         """Note one choice of a chunk, and say whether it has any content."""
-        index, delta = choice.get("index", 0), choice.get("delta")
+        index, delta = choice.get("index") or 0, choice.get("delta")
         if delta and (self._resumed or index in self._finished):
             delta.pop("role", None)
         self._finished[index] = self._finished.get(index, False) or bool(choice.get("finish_reason"))
@@ -156,6 +162,7 @@ class Transcript:
         if self._hold_tools and delta.get("tool_calls"):
             self._in_tool_call = True
         self.fragile |= not self._in_tool_call
+        self._showed_reasoning |= not delta.get("tool_calls")
         return True
 
     def _event(self, output: Output) -> None:
@@ -173,7 +180,8 @@ class Transcript:
         part = data.get("content_block") or data.get("item")
         self._in_tool_call |= self._hold_tools and isinstance(part, dict) and part.get("type") in _TOOL_PARTS
         self._tokens += name.endswith("delta")
-        self.started |= name not in _PREAMBLE and not name.endswith(("_start", ".added"))
+        self.idled = name in _KEEP_ALIVES
+        self.started |= name not in _PREAMBLE and not self.idled and not name.endswith(("_start", ".added"))
         self._closed |= name in _LAST_EVENTS
         self._hold(NAMED, name.encode(), data)
         if self.started and not (self._in_tool_call or self._closed):
@@ -194,7 +202,11 @@ class Transcript:
     def _counted(self) -> Usage:
         usage = self._usage
         if not usage:
-            prompt = self.prompt_tokens or self._job.prompt_tokens
+            # A job knows only the longest of several prompts.
+            job = self._job
+            prompt = self.prompt_tokens or max(
+                job.prompt_tokens, profile(job.endpoint, self._body).all_tokens
+            )
             return Usage(prompt_tokens=prompt, completion_tokens=self._tokens, estimated=True)
         counted = read_usage(usage)
         counted.estimated = self._estimated

@@ -1,9 +1,7 @@
 """Runs a call to an engine in a greenlet of its own, and kills it when it stalls or is no longer wanted."""
 
-import math
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import gevent
@@ -23,37 +21,24 @@ class Watchdog:
     def __init__(self, shortest_wait: float) -> None:
         """Deadlines move with every token, so they are looked at this often instead of being timers."""
         self._shortest_wait = shortest_wait
-        self._deadline = math.inf
         self._child: gevent.Greenlet[..., Any] | None = None
         self._interruption: Exception | None = None
 
-    def run(self, work: Callable[[], T], timeout: float) -> T:
+    def run(self, work: Callable[[], T], deadline: Callable[[], float]) -> T:
         """Returns or raises as `work` does, unless it raises Stalled or Stopped."""
         if self._interruption:
             raise self._interruption
-        self.allow(timeout)
         child = self._child = gevent.spawn(_outcome_of, work)
         while not child.ready():
-            left = self._deadline - time.monotonic()
-            if left <= 0:
+            left = deadline() - time.monotonic()
+            if left <= 0 and not child.ready():
                 self._interrupt(Stalled())
-            child.join(None if self._interruption else min(left, self._shortest_wait))
+            child.join(None if self._interruption else min(max(left, 0), self._shortest_wait))
         if self._interruption and isinstance(child.value, BaseException):
             raise self._interruption
         if isinstance(child.value, BaseException):
             raise child.value
         return cast(T, child.value)
-
-    def allow(self, seconds: float) -> None:
-        """Give the work so long, from now, for its next sign of progress."""
-        self._deadline = time.monotonic() + seconds
-
-    @contextmanager
-    def suspended(self) -> Iterator[None]:
-        """For a wait that is not the engine's doing."""
-        left, self._deadline = self._deadline - time.monotonic(), math.inf
-        yield
-        self.allow(left)
 
     def stop(self) -> None:
         self._interrupt(Stopped())

@@ -10,7 +10,8 @@ from app.fleet.members import Member, current_nodes, engine_url
 from app.intake.bodies import invalid
 from tasks import bridged, fleet
 from tasks.bridged import BridgedEngine, plain_url
-from tasks.errors import Refusal
+from tasks.errors import Refusal, SetupError
+from tasks.labels import check_labels
 from tasks.models import check_name
 from tasks.routing import Policy
 from tasks.store import Store
@@ -35,6 +36,7 @@ class NewWorker(msgspec.Struct):
     worker_type: Literal["regular", "mixed", "prefill", "decode"] | None = None
     runtime_type: Literal["vllm", "sglang", "llamacpp", "ollama", "openai", "external"] | None = None
     api_key: Secret | None = None
+    admin_api_key: Secret | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
     labels: Labels | None = None
     priority: Rank | None = None
@@ -77,6 +79,7 @@ def change_worker(store: Store, member: Member, change: WorkerChange) -> None:
     """Labels are merged into those that the operator gave. A new API key drains the engine first."""
     if change.api_key is not None and not member.entry:
         raise invalid("api_key", "This engine's key is its worker's --engine-api-key; change it there.")
+    _check_labels(change.labels or {})
     changes = {name: value for name, value in msgspec.structs.asdict(change).items() if value is not None}
     if member.entry:
         changes["labels"] = member.entry.labels | (change.labels or {})
@@ -105,6 +108,7 @@ def remove_worker(store: Store, member: Member) -> None:
 def _entry(asked: NewWorker, now: int) -> BridgedEngine:
     _check_url(asked.url)
     labels = dict(asked.labels or {})
+    _check_labels(labels)
     for name in ("reasoning_parser", "tool_parser"):
         if value := getattr(asked, name):
             labels[name] = value
@@ -119,6 +123,7 @@ def _entry(asked: NewWorker, now: int) -> BridgedEngine:
         role=asked.worker_type if asked.worker_type in ("prefill", "decode") else "mixed",
         kind="openai" if asked.runtime_type == "external" else asked.runtime_type,
         api_key=asked.api_key or None,
+        admin_key=asked.admin_api_key or None,
         model=check_name(model, "model_id") if model else None,
         slots=asked.slots,
         dp_aware=asked.dp_aware,
@@ -132,6 +137,13 @@ def _entry(asked: NewWorker, now: int) -> BridgedEngine:
     entry.priority = entry.priority if asked.priority is None else asked.priority
     entry.cost = entry.cost if asked.cost is None else asked.cost
     return entry
+
+
+def _check_labels(labels: dict[str, str]) -> None:
+    try:
+        check_labels(labels)
+    except SetupError as error:
+        raise invalid("labels", str(error)) from None
 
 
 def _check_url(url: str) -> None:

@@ -5,6 +5,13 @@
 local node, spec = get_node(args.node), args.spec
 if node then
   leave_pools(node)
+  -- No worker is on its way back with a model that the last engine to have it has dropped.
+  for _, id in ipairs(node.spec.models or {}) do
+    local pools = P .. 'pool:'
+    if call('EXISTS', pools .. 'mixed:' .. id, pools .. 'prefill:' .. id, pools .. 'decode:' .. id) == 0 then
+      ensure_model(id).dropped, changed_models[id] = true, true
+    end
+  end
 else
   node = {id = args.node, joined = now, beat = now, paused = args.paused or nil}
   nodes[node.id] = node
@@ -20,6 +27,7 @@ for _, id in ipairs(spec.models or {}) do
   -- With no other node serving, what earlier engines offered no longer counts.
   if spec.endpoints and call('EXISTS', P .. 'budgets:' .. id) == 0 then model.endpoints = {} end
   for _, endpoint in ipairs(spec.endpoints or {}) do model.endpoints[endpoint] = true end
+  model.dropped = nil
   model.hint, changed_models[id] = model.hint or args.hint, true
   call('ZADD', P .. 'pool:' .. spec.role .. ':' .. id, now, node.id)
 end

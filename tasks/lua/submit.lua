@@ -44,7 +44,7 @@ end
 
 aliases.resolve(job)
 local model = get_model(job.model)
-if not model then return refuse('model_not_found', {}) end
+if not model or (model.dropped and not model.declared) then return refuse('model_not_found', {}) end
 if next(model.endpoints) and not model.endpoints[job.endpoint] then return refuse('unsupported_endpoint', {}) end
 
 -- The prompt's size is an estimate, so only half of it is taken as certain.

@@ -1,5 +1,6 @@
 """The adapter and the child process that it keeps."""
 
+import dataclasses
 import importlib.util
 import json
 import os
@@ -113,6 +114,19 @@ def test_a_job_that_cannot_start_in_time_goes_back_to_the_queue(engine):
             next(engine.run(call(say="hi")))
         assert next(hog).data["choices"][0]["index"] == 1
     wait_idle(engine)
+
+
+def test_only_calls_with_one_salt_share_the_prefix_cache(engine):
+    def cached(salt):
+        asked = dataclasses.replace(
+            call(prompt="ab" * 10, max_tokens=1, stream=False, cache_salt="own"), salt=salt
+        )
+        [whole] = engine.run(asked)
+        return whole.data["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    before = engine.load(None).work
+    assert [cached(salt) for salt in ("ann", "bob", "ann", "bob", None)] == [0, 0, 16, 16, 0]
+    assert engine.load(None).work > before
 
 
 def test_flush_empties_the_prefix_cache(engine):

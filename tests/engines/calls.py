@@ -9,7 +9,7 @@ from tasks.engine import CHAT, COMPLETIONS, Call, Leg, Resume
 PROMPT = "Tell me a story"
 
 
-def call(endpoint=CHAT, *, rank=None, resume=None, leg=None, **fields):
+def call(endpoint=CHAT, *, rank=None, resume=None, leg=None, salt=None, **fields):
     body = {"model": "sim", "stream": True}
     body |= (
         {"prompt": PROMPT} if endpoint == COMPLETIONS else {"messages": [{"role": "user", "content": PROMPT}]}
@@ -19,7 +19,7 @@ def call(endpoint=CHAT, *, rank=None, resume=None, leg=None, **fields):
         body.setdefault("stream_options", {"include_usage": True})
     if isinstance(resume, list):
         resume = Resume("".join(resume), len(resume), None)
-    return Call(secrets.token_hex(16), endpoint, body, rank=rank, resume=resume, leg=leg)
+    return Call(secrets.token_hex(16), endpoint, body, rank=rank, resume=resume, leg=leg, salt=salt)
 
 
 def text_of(outputs):

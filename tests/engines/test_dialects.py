@@ -150,7 +150,7 @@ def test_tokens_are_counted_without_a_trace(sims, connect, dialect):
     *chunks, last = connect(sims(dialect).url).run(call(max_tokens=5))
     assert [chunk.tokens for chunk in chunks if text_of([chunk])] == [1] * 5
     assert sum(chunk.tokens or 0 for chunk in chunks) == 5
-    assert chunks[1].prompt_tokens == 4
+    assert next(chunk for chunk in chunks if chunk.tokens).prompt_tokens == 4
     assert not any({"usage", "timings"} & chunk.data.keys() for chunk in chunks)
     assert last.data["usage"]["completion_tokens"] == 5
 
@@ -248,3 +248,22 @@ def test_ollama_honours_max_completion_tokens_and_tells_no_load(sims, connect):
     assert text_of(engine.run(call(max_completion_tokens=3))) == answer(PROMPT, 3)
     assert engine.load(None) is None
     assert connect(sims("llamacpp").url).load(None) == EngineLoad(running=0, waiting=0)
+
+
+def test_vllms_rust_frontend_is_vllm_with_the_routes_that_it_has(sims, connect):
+    found = connect(sims("vllm-rust").url).found
+    assert (found.kind, found.endpoints) == ("vllm", [CHAT, COMPLETIONS])
+
+
+def test_vllm_tells_the_cache_of_a_hybrid_model_in_tokens(sims, connect):
+    assert connect(sims("vllm", hybrid=1, dp_size=2, cache_tokens=1600).url).found.cache_tokens == 1600
+
+
+def test_a_schema_without_our_routes_is_checked_by_asking(connect):
+    def proxy(head, _):
+        if "/openapi.json" in head:
+            return http('{"paths": {"/{path}": {}}}')
+        return http("{}", 400) if "/v1/chat/" in head else http("", 404)
+
+    with scripted(proxy) as url:
+        assert connect(url, model="big").found.endpoints == [CHAT]

@@ -1,5 +1,6 @@
 """The plain adapter: addresses, connections, streams, and whose fault an error is."""
 
+import json
 import select
 import socket
 import socketserver
@@ -240,6 +241,24 @@ def test_a_connection_that_was_idle_for_long_is_not_trusted(sims, connect, monke
     monkeypatch.setattr("workers.engines.pools.MAX_IDLE", -1)
     list(engine.run(call()))
     assert sim.stats()["connections"] == 1
+
+
+def test_a_large_answer_stays_text_and_becomes_one_line():
+    sent = {"data": [{"embedding": [0.25] * 300_000, "note": " a\n b "}], "usage": {"prompt_tokens": 1}}
+    with scripted(lambda *_: http(json.dumps(sent, indent=2))) as url:
+        [output] = run_once(url, call(EMBEDDINGS))
+    text = bytes(output.data["data"])
+    assert (json.loads(text), output.data["usage"]) == (sent["data"], sent["usage"])
+    assert b"\n" not in text
+
+
+def test_an_answer_beyond_all_bounds_is_not_the_nodes_fault(monkeypatch):
+    monkeypatch.setattr("workers.engines.whole.MAX_BODY", 100)
+    with (
+        scripted(lambda *_: http(json.dumps({"data": [0] * 100}))) as url,
+        pytest.raises(Rejected, match="larger"),
+    ):
+        run_once(url, call(EMBEDDINGS))
 
 
 def test_nearly_valid_json_is_mended():

@@ -35,7 +35,8 @@ A request can script itself, with a field in its body:
     "sim": {"fault": "exit", "after": 3}    or    "sim": {"hold": 3}
     These spare a request that continues an answer, unless "always" is true. "on": NAME limits them to
     the engine of that name. Also: "length" (where the answer ends by itself), "token_delay",
-    "first_token_delay", "whole" (plain JSON even for a stream), "field" (such as "reasoning_content").
+    "first_token_delay", "whole" (plain JSON even for a stream), "field" (such as "reasoning_content"),
+    "unseen" (a stream's tokens are held back until its end, but for signs of life that were asked for).
 
 What it saw
     sim.stats()     seen, running, waiting, held, most_at_once (waiting included), completed, aborted,
@@ -45,7 +46,7 @@ What it saw
     Over HTTP: GET /sim/stats, GET /sim/requests, POST /sim/control (see process.py).
 
 Dialects
-    openai, and stand-ins for vllm, sglang, sglang-old, sglang-grpc, llamacpp and ollama (dialects.py).
+    openai, and stand-ins for vllm, sglang, llamacpp, ollama and their variants (dialects.py).
 """
 
 from tests.sim.process import Sim, engine_cmd

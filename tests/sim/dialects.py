@@ -8,7 +8,7 @@ from tests.sim.llamacpp import LlamaCpp
 from tests.sim.ollama import Ollama
 from tests.sim.server import OpenAI
 from tests.sim.sglang import OldSglang, Sglang
-from tests.sim.vllm import Vllm
+from tests.sim.vllm import RustVllm, Vllm
 
 
 def scheduler(options):
@@ -20,6 +20,7 @@ def scheduler(options):
 DIALECTS = {
     "openai": OpenAI,
     "vllm": Vllm,
+    "vllm-rust": RustVllm,
     "sglang": Sglang,
     "sglang-old": OldSglang,
     "sglang-grpc": scheduler,

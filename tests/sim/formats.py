@@ -15,7 +15,8 @@ KNOWN = frozenset(
     top_p seed tools tool_choice logprobs top_logprobs response_format user sim encoding_format
     continue_final_message add_generation_prompt return_token_ids kv_transfer_params rid bootstrap_host
     bootstrap_port bootstrap_room routed_dp_rank data_parallel_rank disagg_prefill_dp_rank timings_per_token
-    max_output_tokens instructions store system stop_sequences""".split()  # noqa: SIM905
+    max_output_tokens instructions store system stop_sequences
+    cache_salt cache_prompt return_progress request_id""".split()  # noqa: SIM905
 )
 
 
@@ -61,7 +62,13 @@ class Format:
         """A request with tools calls the first one, unless it ends with a tool's result."""
         if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) for m in messages):
             raise Refuse(400, "messages must be a list of objects, and not empty.")
-        if self.body.get("tools") and self.body.get("tool_choice") != "none" and not answered(messages[-1]):
+        parses = self.engine.options.streams_tools or not self.body.get("stream")
+        if (
+            parses
+            and self.body.get("tools")
+            and self.body.get("tool_choice") != "none"
+            and not answered(messages[-1])
+        ):
             first = self.body["tools"][0]
             self.tool = first.get("function", first)["name"]
         said = [plain(message) for message in messages]
@@ -120,7 +127,8 @@ class Completions(Format):
         return [self.envelope([self.choice(index, piece)])]
 
     def closing(self):
-        chunks = [self.envelope([self.choice(index, "", self.finish(index))]) for index in self.texts]
+        finished = self.texts if self.engine.options.finishes else ()
+        chunks = [self.envelope([self.choice(index, "", self.finish(index))]) for index in finished]
         if (self.body.get("stream_options") or {}).get("include_usage"):
             chunks.append(self.envelope([]) | {"usage": self.usage()})
         return chunks
@@ -130,6 +138,8 @@ class Completions(Format):
 
     def whole(self):
         choices = [self.whole_choice(i) | {"logprobs": self.logprobs(self.texts[i])} for i in self.texts]
+        scored = self.body.get("prompt_logprobs") is not None
+        choices = [choice | {"prompt_logprobs": [None]} if scored else choice for choice in choices]
         return self.envelope(choices, self.kind) | {"usage": self.usage()}
 
 
@@ -193,7 +203,7 @@ class Embeddings(Format):
         return " ".join(self.inputs), ""
 
     def whole(self):
-        vectors = [text.embedding(item) for item in self.inputs]
+        vectors = [text.embedding(item, self.engine.options.dimensions) for item in self.inputs]
         if self.body.get("encoding_format") == "base64":
             vectors = [base64.b64encode(struct.pack(f"<{len(v)}f", *v)).decode() for v in vectors]
         data = [{"object": "embedding", "index": i, "embedding": vector} for i, vector in enumerate(vectors)]

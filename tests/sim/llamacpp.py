@@ -34,7 +34,9 @@ class LlamaCpp(OpenAI):
 
     def metrics(self, request):
         waiting = len(self.model.queue) + self.options.extra_waiting
-        return f"llamacpp:requests_processing {self.model.running}\nllamacpp:requests_deferred {waiting}\n"
+        values = {"requests_processing": self.model.running, "requests_deferred": waiting}
+        values["n_decode_total"] = self.model.counts["tokens"]
+        return "".join(f"llamacpp:{name} {value}\n" for name, value in values.items())
 
     def erase(self, request):
         self.model.flush()
@@ -50,8 +52,16 @@ class LlamaCpp(OpenAI):
     def check(self, form):
         form.model = self.models[0]  # it answers to any name
         super().check(form)
+        form.job.uses_cache = form.body.get("cache_prompt", True)
         if "image_url" in str(form.body.get("messages")):
             raise Refuse(500, "image input is not supported - hint: you may need to provide the mmproj")
+
+    def started_on(self, form, connection):
+        if form.body.get("return_progress"):
+            chat = isinstance(form, Chat)
+            choice = form.delta(0, {"role": "assistant", "content": None}) if chat else form.choice(0, "")
+            for done in (0, len(form.job.context)):
+                connection.event(form.envelope([choice]) | {"prompt_progress": {"processed": done}})
 
     def dress(self, form, data, piece=None):
         job, streaming = form.job, form.body.get("stream")

@@ -38,6 +38,8 @@ class Job:
     script: dict = field(default_factory=dict)  # the body's `sim` field
     fault: dict | None = None
     gate: tuple | None = None  # a count of tokens, and the event that lets the next one through
+    salt: str | None = None
+    uses_cache: bool = True
     cached: int = 0
     prefilled: bool = False  # its prompt was computed elsewhere
     finish: dict = field(default_factory=dict)  # by choice
@@ -48,12 +50,12 @@ class PrefixCache:
         self.options = options
         self.blocks = OrderedDict()
 
-    def visit(self, words):
+    def visit(self, words, salt=None):
         """Store the prompt's blocks, and return how many of its tokens were there before."""
         size = self.options.block_size
         if not self.options.cache_tokens:
             return 0
-        keys, key = [], 0
+        keys, key = [], hash(salt)
         for start in range(0, len(words) - size + 1, size):
             keys.append(key := hash((key, *words[start : start + size])))
         hits = next((i for i, key in enumerate(keys) if key not in self.blocks), len(keys))
@@ -158,7 +160,7 @@ class Model:
                 turn.set_result(None)
 
     async def prefill(self, job):
-        job.cached = job.record["cached_tokens"] = self.cache.visit(job.context)
+        job.cached = job.record["cached_tokens"] = self.cache.visit(job.context, job.salt) * job.uses_cache
         self.counts["prompt_tokens"] += len(job.context)
         self.counts["cached_tokens"] += job.cached
         computed = job.record["computed_tokens"] = 0 if job.prefilled else len(job.context) - job.cached

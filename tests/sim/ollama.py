@@ -3,11 +3,15 @@
 import hashlib
 
 from tests.sim import text
-from tests.sim.formats import Completions
+from tests.sim.formats import Completions, plain
 from tests.sim.http import Refuse, encode
 from tests.sim.server import ROUTES, OpenAI
 
 TURN = "<turn>"
+
+
+def _words(messages):
+    return sum(len(plain(message).split()) for message in messages)
 
 
 class Generate(Completions):
@@ -42,12 +46,13 @@ class Ollama(OpenAI):
         return [*super().paths, "/api/generate"]
 
     def own_routes(self):
-        shown = {"general.architecture": "llama", "llama.context_length": self.options.context}
+        shown = {"general.architecture": "llama", "llama.context_length": 1 << 24}
         return {
             "GET /": lambda request: "Ollama is running",
             "GET /api/version": lambda request: self.health(request, {"version": "0.24.0"}),
             "GET /api/tags": self.tags,
-            "GET /api/ps": self.tags,
+            "GET /api/ps": self.loaded,
+            "POST /api/embed": self.embed,
             "POST /api/show": lambda request: {"model_info": shown, "capabilities": ["completion"]},
         }
 
@@ -57,11 +62,31 @@ class Ollama(OpenAI):
 
         return {"models": [{"name": name, "model": name, "digest": digest(name)} for name in self.models]}
 
+    def loaded(self, request):
+        return {
+            "models": [tag | {"context_length": self.options.context} for tag in self.tags(request)["models"]]
+        }
+
+    def embed(self, request):
+        body = request.json()
+        texts = [body["input"]] if isinstance(body["input"], str) else body["input"]
+        if not body.get("truncate", True) and any(len(each.split()) > self.options.context for each in texts):
+            raise Refuse(400, "the input length exceeds the context length")
+        vectors = [text.embedding(each, self.options.dimensions) for each in texts]
+        return {"embeddings": vectors, "prompt_eval_count": len(" ".join(texts).split())}
+
+    def sign(self, form, piece):
+        return {"logprobs": form.logprobs([piece])} if form.body.get("logprobs") else None
+
     def continues(self, body):
         return False
 
     def form(self, path, body):
         body = {key: value for key, value in body.items() if key not in ("max_completion_tokens", "n")}
+        messages = body.get("messages")
+        # It drops the oldest messages to fit, and says nothing.
+        while isinstance(messages, list) and messages[1:] and _words(messages) > self.options.context:
+            messages = body["messages"] = messages[1:]
         form = Generate(self, body) if path == "/api/generate" else super().form(path, body)
         form.extra = {}
         return form

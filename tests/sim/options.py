@@ -9,12 +9,19 @@ class Options:
 
     port: int = 0
     host: str = "127.0.0.1"
-    dialect: str = "openai"  # openai, vllm, sglang, sglang-old, sglang-grpc, llamacpp or ollama
+    dialect: str = "openai"  # openai, vllm, sglang, sglang-old, vllm-rust, sglang-grpc, llamacpp or ollama
     model: str = "sim"  # several are separated by commas
     name: str = ""  # sent as `system_fingerprint`, and matched by a fault's `on`
     api_key: str = ""
+    admin_key: str = ""  # sglang: the only key that flushes and aborts
     weights: str = "default"  # the version of its weights, in the dialects that report one
     endpoints: str = ""  # such as "chat,completions"; by default all that the dialect has
+    refuses: str = ""  # fields of a body that get a 422, separated by commas
+    refusal: str = "Extra inputs are not permitted: {field}"
+    finishes: int = 1  # 0: a stream names no finish reason
+    streams_tools: int = 1  # 0: in a stream, a tool call comes as text
+    hybrid: int = 0  # vllm: its blocks hold a quarter of the tokens that their size suggests
+    dimensions: int = 8  # of an embedding
 
     slots: int = 8  # more requests than this wait in the engine's own queue
     max_queue: int = -1  # more waiting requests than this are refused as busy

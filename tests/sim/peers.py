@@ -24,7 +24,11 @@ class DataParallel(OpenAI):
         return f"/models/{self.models[0]}"
 
     def openapi(self, request):
-        return {"openapi": "3.1.0", "paths": {path: {} for path in self.paths}}
+        return {"openapi": "3.1.0", "paths": {path: {} for path in (*self.paths, "/health")}}
+
+    def check(self, form):
+        super().check(form)
+        form.job.salt = form.body.get("cache_salt")
 
     def route_to(self, form, rank):
         form.job.record["rank"] = rank = None if rank is None else int(rank)

@@ -65,7 +65,8 @@ class Scheduler(Sglang, service.SglangSchedulerServicer):
         return pb.HealthCheckResponse(healthy=self.options.health_status == 200)
 
     async def GetLoads(self, request, context):
-        return pb.GetLoadsResponse(loads=self.loads(None)["loads"])
+        loads, known = self.loads(None)["loads"], pb.SchedulerLoad.DESCRIPTOR.fields_by_name
+        return pb.GetLoadsResponse(loads=[{k: v for k, v in load.items() if k in known} for load in loads])
 
     async def FlushCache(self, request, context):
         if not self.model.live:

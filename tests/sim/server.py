@@ -51,7 +51,7 @@ class OpenAI:
     @property
     def paths(self):
         return [
-            ROUTES[name]
+            ROUTES.get(name, f"/v1/{name}")
             for name in (self.options.endpoints.split(",") if self.options.endpoints else self.served)
         ]
 
@@ -83,6 +83,9 @@ class OpenAI:
         return bool(body.get("continue_final_message"))
 
     def check(self, form):
+        for field in self.options.refuses.split(","):
+            if form.body.get(field):
+                raise Refuse(422, self.options.refusal.format(field=field))
         if form.model not in self.models:
             raise Refuse(404, f"The model `{form.model}` does not exist.")
         if len(form.job.context) > self.options.context:
@@ -94,6 +97,12 @@ class OpenAI:
     def dress(self, form, data, piece=None):
         """Add the dialect's own fields to a chunk or an answer. `piece` is set on a token's chunk."""
         return data
+
+    def sign(self, form, piece):
+        """The fields of a choice that tell of a token which is held back, if the request asks for them."""
+
+    def started_on(self, form, connection):
+        """A stream's job has a slot."""
 
     def control(self, request):
         order, earlier = request.json(), self.model
@@ -185,15 +194,21 @@ class OpenAI:
             if silent:
                 await asyncio.Future()
             await self.transfer(form)
+            if streaming:
+                self.started_on(form, connection)
             await model.prefill(job)
             if streaming:
                 self.emit(form, connection, form.opening())
             async for choice, piece in model.generate(job):
                 form.texts[choice].append(piece)
-                if streaming:
+                if streaming and not job.script.get("unseen"):
                     self.emit(form, connection, form.token(choice, piece), piece)
                     await connection.writable.wait()
+                elif streaming and (sign := self.sign(form, piece)):
+                    self.emit(form, connection, [form.envelope([form.delta(choice, {}) | sign])])
         if streaming:
+            for choice in form.texts if job.script.get("unseen") else ():
+                self.emit(form, connection, form.token(choice, form.text(choice)))
             self.emit(form, connection, form.closing())
             self.end(form, connection)
         else:

@@ -84,21 +84,28 @@ class Sglang(DataParallel):
             running, waiting, tokens = self.rank_load(rank)
             load = {"dp_rank": rank, "num_running_reqs": running, "num_waiting_reqs": waiting}
             load |= {"num_used_tokens": tokens, "max_total_num_tokens": self.kv_tokens}
+            load |= {"total_prefill_uncached_tokens": 0, "decode_moments": [self.model.counts["tokens"]]}
             loads.append(
                 load | {"token_usage": tokens / self.kv_tokens, "max_running_requests": self.options.slots}
             )
         return {"timestamp": "", "version": "1.0.1", "loads": loads}
 
+    def require_admin(self, request):
+        if (key := self.options.admin_key) and request.headers.get("authorization") != f"Bearer {key}":
+            raise Refuse(401, "Unauthorized")
+
     def flush(self, request):
+        self.require_admin(request)
         if self.model.live:
             raise Refuse(400, "Flush cache failed.")
         self.model.flush()
         return "Cache flushed.\n"
 
     def abort(self, request):
+        self.require_admin(request)
         rid = request.json()["rid"]
         for record in self.model.records:
-            if str(record["body"].get("rid")).startswith(rid):
+            if str(record["body"].get("rid") or record["body"].get("request_id")).startswith(rid):
                 record["aborted_by_id"] = True
         for job, task in list(self.model.live.values()):
             if job.record.get("aborted_by_id"):

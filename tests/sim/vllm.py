@@ -30,13 +30,15 @@ class Vllm(DataParallel):
         for rank in range(self.options.dp_size):
             running, waiting, tokens = self.rank_load(rank)
             labels = f'engine="{rank}",model_name="{self.models[0]}"'
-            blocks = self.kv_tokens // 16 * self.options.dp_size
+            blocks = self.kv_tokens // 16 * self.options.dp_size * (4 if self.options.hybrid else 1)
+            size = f'kv_cache_size_tokens="{self.kv_tokens if self.options.hybrid else None}"'
             lines += [
                 f"vllm:num_requests_running{{{labels}}} {running:.1f}",
                 f"vllm:num_requests_waiting{{{labels}}} {waiting:.1f}",
                 f'vllm:num_requests_waiting_by_reason{{{labels},reason="capacity"}} {waiting:.1f}',
                 f"vllm:kv_cache_usage_perc{{{labels}}} {tokens / self.kv_tokens}",
-                f'vllm:cache_config_info{{block_size="16",engine="{rank}",num_gpu_blocks="{blocks}"}} 1.0',
+                f'vllm:cache_config_info{{block_size="16",{size},num_gpu_blocks="{blocks}"}} 1.0',
+                f"vllm:generation_tokens_total{{{labels}}} {self.model.counts['tokens']:.1f}",
             ]
         return "\n".join(lines) + "\n"
 
@@ -74,9 +76,16 @@ class Vllm(DataParallel):
             raise Refuse(404, "The blocks are gone.")
         return held
 
+    def sign(self, form, piece):
+        if form.body.get("return_token_ids") and form.body.get("include_reasoning") is not False:
+            return {"token_ids": [text.token_id(piece)]}
+        return None
+
     def dress(self, form, data, piece=None):
         if piece is not None and form.body.get("return_token_ids"):
             data["choices"][0]["token_ids"] = [text.token_id(piece)]
+        if form.body.get("return_token_ids") and not form.job.record["tokens"]:
+            data["prompt_token_ids"] = [text.token_id(word) for word in form.job.context]
         if form.body.get("stream"):
             return self.running_usage(form, data)
         data["kv_transfer_params"] = None
@@ -93,3 +102,11 @@ class Vllm(DataParallel):
                 "tp_size": 1,
             }
         return data
+
+
+class RustVllm(Vllm):
+    owner = "vllm-frontend-rs"
+    served = ("chat", "completions")
+
+    def own_routes(self):
+        return {route: handler for route, handler in super().own_routes().items() if "openapi" not in route}

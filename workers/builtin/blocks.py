@@ -1,7 +1,7 @@
 """Who holds which block of the KV cache, and the prefix cache.
 
-A full block is named by a hash of all the tokens up to its end. Sequences that start alike share blocks, and
-one that nobody holds keeps its name until its memory is needed, least recently used first.
+A full block is named by a hash of the salt and all tokens up to its end. Sequences that start alike share
+blocks, and one that nobody holds keeps its name until its memory is needed, least recently used first.
 """
 
 import hashlib
@@ -93,5 +93,9 @@ class BlockPool:
         names, count = sequence.block_names, tokens // self._size if self._caching else 0
         for start in range(len(names) * self._size, count * self._size, self._size):
             content = array("i", sequence.tokens[start : start + self._size]).tobytes()
-            names.append(hashlib.sha256((names[-1] if names else b"") + content).digest())
+            # Marked, so that no choice of salt gives the name of another sequence's block.
+            before = (
+                b"block" + names[-1] if names else b"salt." + hashlib.sha256(sequence.salt.encode()).digest()
+            )
+            names.append(hashlib.sha256(before + content).digest())
         return names[:count]

@@ -91,6 +91,7 @@ class EmbeddingService:
         self._batch_tokens = settings.batch_tokens or _BATCH_TOKENS
         self._computing = threading.Lock()
         self._requests: set[int] = set()
+        self._steps = 0
         self._broken = threading.Event()
 
     def describe(self) -> Json:
@@ -107,7 +108,7 @@ class EmbeddingService:
         self._broken.wait()
 
     def load(self) -> Json:
-        return {"running": len(self._requests), "waiting": 0}
+        return {"running": len(self._requests), "waiting": 0, "steps": self._steps}
 
     def flush(self) -> None:
         """There is no prefix cache to empty."""
@@ -134,6 +135,7 @@ class EmbeddingService:
                 with self._computing:
                     request.check_client()
                     vectors = self._embed([inputs[index] for index in batch])
+                    self._steps += 1
                 for index, vector in zip(batch, vectors, strict=True):
                     data[index]["embedding"] = _encode(vector, params.encoding_format)
         except RuntimeError:  # torch's; the device may be unusable from here on

@@ -102,7 +102,7 @@ class GenerationService:
         kind: type[Chat | Completion] = Chat if request.path == CHAT else Completion
         params = parse(kind, request.body, self._defaults)
         params.check()
-        sequences = self._sequences(params)
+        sequences = self._sequences(params, request.orders.get("salt") or "")
         prompt_tokens = sum(sequence.prompt_length for sequence in sequences[:: params.n])
         openings = self._openings(params, sequences, request.orders.get("resume"))
         if request.orders.get("prefill"):
@@ -116,7 +116,7 @@ class GenerationService:
         with self._running(sequences):
             return answer.whole(self._pieces(request, openings, sequences))
 
-    def _sequences(self, params: Chat | Completion) -> list[Sequence]:
+    def _sequences(self, params: Chat | Completion, salt: str) -> list[Sequence]:
         """`n` for each prompt. Everything that can be refused is refused here, before any work."""
         if isinstance(params, Chat):
             source, prompts = "messages", [self._prompter.chat(params)]
@@ -152,6 +152,7 @@ class GenerationService:
                 sampler=Sampler(params, f"{seed}:{choice}", prompt, grammar and grammar.deep_copy()),
                 text=TextStream(self._vocabulary, params.stops, continues_text),
                 events=events,
+                salt=salt,
             )
             for number, prompt in enumerate(prompts)
             for choice in range(params.n)

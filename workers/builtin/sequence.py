@@ -45,6 +45,7 @@ class Sequence:
     sampler: Sampler
     text: TextStream
     events: SimpleQueue[Event]
+    salt: str = ""  # only sequences with the same share blocks
     prefill_only: bool = False
     prefilled: Prefilled | None = None
     cancelled: bool = False

@@ -21,7 +21,7 @@ from workers.builtin.settings import ORDERS
 class Request:
     path: str
     body: Json  # the client's
-    orders: Json  # the worker's: `resume`, `prefill`, `handoff`
+    orders: Json  # the worker's: `resume`, `salt`, `prefill`, `handoff`
     check_client: Callable[[], None]  # raises ConnectionError once the worker has hung up
 
 

@@ -18,6 +18,7 @@ from tasks.engine import (
 )
 from workers.builtin.child import Child
 from workers.builtin.settings import ORDERS, BuiltinSettings
+from workers.engines.facts import CPU_PREFILL_RATE
 
 
 class BuiltinEngine:
@@ -28,7 +29,16 @@ class BuiltinEngine:
     def discover(self) -> Discovery:
         found = dict(self.child.serving()[1])
         kv = found.pop("kv", None)
-        return Discovery(kind="builtin", models=[self._model], kv=kv and KvBudget(**kv), **found)
+        return Discovery(
+            kind="builtin",
+            models=[self._model],
+            kv=kv and KvBudget(**kv),
+            prefill_rate=CPU_PREFILL_RATE,
+            **found,
+        )
+
+    def changed(self) -> bool:
+        return False
 
     def health(self) -> None:
         self.child.serving()[0].health()
@@ -39,7 +49,9 @@ class BuiltinEngine:
 
     def load(self, rank: int | None) -> EngineLoad:
         found = self.statistics()
-        return EngineLoad(found["running"], found["waiting"], found.get("tokens"), found.get("kv_usage"))
+        return EngineLoad(
+            found["running"], found["waiting"], found.get("tokens"), found.get("kv_usage"), found["steps"]
+        )
 
     def flush(self) -> None:
         self._control("POST", "/flush_cache")
@@ -89,4 +101,6 @@ def _body(call: Call) -> Json:
         error = {"message": message, "type": "invalid_request_error", "param": ORDERS}
         raise Rejected(400, message, error=error | {"code": "unsupported_parameter"})
     resume = call.resume and {"token_ids": call.resume.token_ids, "characters": len(call.resume.text)}
-    return call.body | {ORDERS: {"resume": resume}}
+    body = dict(call.body)
+    own_salt = body.pop("cache_salt", None)
+    return body | {ORDERS: {"resume": resume, "salt": call.salt or (own_salt and str(own_salt))}}

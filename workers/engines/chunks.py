@@ -1,9 +1,15 @@
 """OpenAI's chunks, for adapters whose engine speaks something else."""
 
+import base64
+import struct
 from collections.abc import Generator
 from contextlib import closing
 
+import msgspec
+
 from tasks.engine import CHAT, Call, Json, Output
+
+MANY_VECTORS = 16
 
 
 class ChunkWriter:
@@ -41,6 +47,14 @@ class ChunkWriter:
         else:
             choice["text"] = text
         return self._head | {"choices": [choice]}
+
+
+def embedding(index: int, vector: list[float], body: Json, *, many: bool) -> Json:
+    """An item of an embeddings answer. With `many` it is encoded at once, and not in one go with them all."""
+    value: object = msgspec.Raw(msgspec.json.encode(vector)) if many else vector
+    if body.get("encoding_format") == "base64":
+        value = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
+    return {"object": "embedding", "index": index, "embedding": value}
 
 
 def gathered(outputs: Generator[Output, None, None]) -> Generator[Output, None, None]:

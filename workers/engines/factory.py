@@ -26,6 +26,8 @@ ADAPTERS: dict[str, type[OpenAIEngine]] = {
     adapter.kind: adapter
     for adapter in (VllmEngine, SglangEngine, LlamaCppEngine, OllamaEngine, OpenAIEngine)
 }
+# What engines put in `owned_by`.
+OWNERS = {"vllm": "vllm", "vllm-frontend-rs": "vllm", "sglang": "sglang", "llamacpp": "llamacpp"}
 
 
 def open_engine(spec: EngineSpec) -> Engine:
@@ -62,8 +64,8 @@ def detect(plain: OpenAIEngine) -> str:
         and "models" in plain.optional("/api/tags").object()
     ):
         return "ollama"
-    for kind in ("vllm", "sglang", "llamacpp"):
-        if kind in owners:
+    for owner, kind in OWNERS.items():
+        if owner in owners:
             return kind
     if not owners and any(
         "model_path" in plain.optional(route).object() for route in ("/model_info", "/get_model_info")
@@ -93,6 +95,9 @@ class DetectedEngine:
             raise
         self._adapter = adapter
         return found
+
+    def changed(self) -> bool:
+        return self._adapter.changed()
 
     def health(self) -> None:
         self._adapter.health()

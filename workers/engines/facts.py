@@ -6,6 +6,9 @@ import msgspec
 
 from tasks.engine import Json
 
+# Prompt tokens a second that an engine for GPUs, or one that is often run on a CPU, is sure to reach.
+GPU_PREFILL_RATE, CPU_PREFILL_RATE = 200.0, 10.0
+
 
 def text_labels(**found: Any) -> dict[str, str]:
     """Labels are text, and what the engine left empty is left out."""

@@ -7,20 +7,25 @@ from contextlib import closing
 from tasks.engine import (
     CHAT,
     COMPLETIONS,
+    COUNT_TOKENS,
     EMBEDDINGS,
     ENDPOINTS,
     Call,
     Discovery,
     EngineError,
     EngineLoad,
+    EngineSpec,
     Json,
     Output,
 )
-from workers.engines import counts, metrics, resume
-from workers.engines.facts import nested, objects, positive, text_labels
+from workers.engines import counts, metrics
+from workers.engines.facts import CPU_PREFILL_RATE, nested, objects, positive, text_labels
 from workers.engines.openai import OpenAIEngine
+from workers.engines.privacy import PromptHistory
+from workers.engines.transport import Transport
 
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
+SLOT_PROGRESS = ("id_task", "n_prompt_tokens_processed", "next_token")
 
 
 class LlamaCppEngine(OpenAIEngine):
@@ -30,7 +35,11 @@ class LlamaCppEngine(OpenAIEngine):
     _slots = 0
     _has_metrics = False
 
-    def discover(self) -> Discovery:
+    def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
+        super().__init__(spec, http)
+        self._history = PromptHistory()
+
+    def describe(self) -> Discovery:
         cards = self.model_cards()
         models = self.model_names(cards)
         meta = nested(cards[0], "meta") if cards else {}
@@ -39,7 +48,7 @@ class LlamaCppEngine(OpenAIEngine):
         context = positive(nested(props, "default_generation_settings").get("n_ctx"))
         self._slots = positive(props.get("total_slots")) or 0
         self._has_metrics = bool(props.get("endpoint_metrics"))
-        self._chat_style = resume.chat_style(self.spec.labels, "prefill" if self._prefills() else "none")
+        self._chat_style = self.spec.labels.get("continuation", "prefill" if self._prefills() else "none")
         endpoints = self.endpoints()
         file = re.split(r"[/\\]", path)[-1]
         return Discovery(
@@ -59,6 +68,7 @@ class LlamaCppEngine(OpenAIEngine):
             # The same file may lie in another folder on each machine.
             weights=f"{self.kind}:{file}:{meta.get('size', '')}",
             cache_tokens=context * self._slots if context and self._slots else None,
+            prefill_rate=CPU_PREFILL_RATE,
         )
 
     def _prefills(self) -> bool:
@@ -79,13 +89,19 @@ class LlamaCppEngine(OpenAIEngine):
     def load(self, rank: int | None) -> EngineLoad | None:
         if self._has_metrics:
             page = self.http.get("/metrics").body.decode(errors="replace")
-            running, waiting = (
-                metrics.total([value for _, value in metrics.samples(page, f"llamacpp:requests_{name}")])
-                for name in ("processing", "deferred")
+            running, waiting, steps = (
+                metrics.total([value for _, value in metrics.samples(page, f"llamacpp:{name}")])
+                for name in ("requests_processing", "requests_deferred", "n_decode_total")
             )
-            return EngineLoad(running=running, waiting=waiting)
+            return EngineLoad(running=running, waiting=waiting, work=steps)
         slots = objects(self.http.get("/slots").json())
-        return EngineLoad(running=sum(bool(slot.get("is_processing")) for slot in slots)) if slots else None
+        if not slots:
+            return None
+        # Each slot tells of its last task alone, and there is no total.
+        tasks = [[slot.get(name) for name in SLOT_PROGRESS] for slot in slots]
+        return EngineLoad(
+            running=sum(bool(slot.get("is_processing")) for slot in slots), work=hash(repr(tasks))
+        )
 
     def flush(self) -> None:
         for slot in range(self._slots or 1):
@@ -100,13 +116,37 @@ class LlamaCppEngine(OpenAIEngine):
         body = super().request_body(call)
         if call.resume and call.resume.text and call.endpoint == CHAT:
             body = body | CONTINUE
-        return body | {"timings_per_token": True} if counts.is_text_stream(call) else body
+        if not self._may_use_cache(call):
+            body = body | {"cache_prompt": False}
+        if counts.is_text_stream(call):
+            body = body | {"timings_per_token": True, "return_progress": True}
+        return body
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
+    def _may_use_cache(self, call: Call) -> bool:
+        """It takes no salt, so a prompt is computed afresh when another key's would speed it up."""
+        cache = self.spec.labels.get("cache", "private")
+        if cache != "private" or not call.salt or call.endpoint in (EMBEDDINGS, COUNT_TOKENS):
+            return cache != "off"
+        return not self._history.would_borrow(call)
+
+    def generate(self, call: Call) -> Generator[Output, None, None]:
         counted, made = counts.is_text_stream(call), 0
-        with closing(super().run(call)) as outputs:
+        opened = False
+        with closing(super().generate(call)) as outputs:
             for output in outputs:
                 data = output.data
+                if "prompt_progress" in data:
+                    output.sign = "prompt"
+                    if not call.body.get("return_progress"):
+                        del data["prompt_progress"]
+                        # Some releases name the role in no later chunk.
+                        if opened or call.endpoint != CHAT:
+                            data.clear()
+                        opened = True
+                    if not call.body.get("timings_per_token"):
+                        data.pop("timings", None)
+                    yield output
+                    continue
                 if output.whole:
                     _drop_echo(data, call)
                 elif counted:

@@ -6,25 +6,37 @@ too. So an answer is continued on its own API instead: the prompt as Ollama rend
 
 import re
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
+
+import msgspec
 
 from tasks.engine import (
     CHAT,
     COMPLETIONS,
+    COUNT_TOKENS,
+    EMBEDDINGS,
     Call,
     Continuation,
+    Died,
     Discovery,
+    EngineError,
+    EngineSpec,
     Fault,
     Json,
     Output,
+    Rejected,
     Unreachable,
 )
-from workers.engines import chunks
-from workers.engines.facts import nested, objects, positive, text_labels
+from workers.engines import chunks, signs
+from workers.engines.facts import CPU_PREFILL_RATE, nested, objects, positive, text_labels
+from workers.engines.ollama_context import overflows, too_long
 from workers.engines.openai import OpenAIEngine
 from workers.engines.sse import read_lines
+from workers.engines.transport import Transport
 
 RENDERS_SINCE = (0, 13)  # `_debug_render_only` on the OpenAI routes
+STREAMS_TOOLS_SINCE = (0, 8)
+SMALLEST_CONTEXT = 2048  # of its defaults
 OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
 
 
@@ -34,7 +46,29 @@ class OllamaEngine(OpenAIEngine):
     health_route = "/api/version"
     _renders = False
 
-    def discover(self) -> Discovery:
+    def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
+        super().__init__(spec, http)
+        self._contexts: dict[str, int] = {}  # that each model was last seen running with
+        self._described: dict[str, int] = {}
+
+    def forget(self) -> None:
+        super().forget()
+        self._contexts.clear()
+
+    def _read_contexts(self) -> dict[str, int]:
+        for loaded in objects(self.optional("/api/ps").object().get("models")):
+            if context := positive(loaded.get("context_length")):
+                self._contexts[_short_name(loaded.get("name"))] = context
+        return dict(self._contexts)
+
+    def listing(self) -> object:
+        tags = objects(self.require(self.http.get("/api/tags"), "/api/tags").object().get("models"))
+        return {str(tag.get("name")): tag.get("digest") for tag in tags}
+
+    def changed(self) -> bool:
+        return super().changed() or self._read_contexts() != self._described
+
+    def describe(self) -> Discovery:
         version = str(self.require(self.http.get("/api/version"), "/api/version").object().get("version"))
         tags = objects(self.require(self.http.get("/api/tags"), "/api/tags").object().get("models"))
         digests = {
@@ -49,7 +83,12 @@ class OllamaEngine(OpenAIEngine):
         shown = self.http.ask("POST", "/api/show", {"model": models[0]}).object()
         facts = nested(shown, "model_info")
         family = facts.get("general.architecture")
-        self._renders = tuple(map(int, re.findall(r"\d+", version)[:2])) >= RENDERS_SINCE
+        release = tuple(map(int, re.findall(r"\d+", version)[:2]))
+        self._renders = release >= RENDERS_SINCE
+        self._described = self._read_contexts()
+        # It runs a model with less context than it was trained for, and tells only once that is loaded.
+        stated = re.search(r"^num_ctx\s+(\d+)", str(shown.get("parameters")), re.MULTILINE)
+        context = self._contexts.get(_short_name(models[0])) or (stated and int(stated[1]))
         weights = {name: f"{self.kind}:{digest[:16]}" for name, digest in digests.items()}
         return Discovery(
             kind=self.kind,
@@ -61,12 +100,14 @@ class OllamaEngine(OpenAIEngine):
                 weight_version=digests.get(models[0], "")[:12],
                 model_type=family,
                 is_generation="completion" in shown["capabilities"] if shown.get("capabilities") else None,
-                max_context_length=positive(facts.get(f"{family}.context_length")),
+                max_context_length=context,
                 vocab_size=positive(facts.get(f"{family}.vocab_size")),
                 version=version,
+                stream="without-tools" if (0, 0) < release < STREAMS_TOOLS_SINCE else None,
             ),
             weights=weights.get(models[0], ""),
             model_weights=weights,
+            prefill_rate=CPU_PREFILL_RATE,
         )
 
     def flush(self) -> None:
@@ -80,7 +121,8 @@ class OllamaEngine(OpenAIEngine):
         if not self._renders or self.spec.labels.get("continuation") == "none":
             return None
         # Raw output goes through no tool parser, and a raw prompt holds no image.
-        if call.endpoint not in (CHAT, COMPLETIONS) or body.get("tools") or body.get("logprobs"):
+        scored = body.get("logprobs") is not None and body["logprobs"] is not False
+        if call.endpoint not in (CHAT, COMPLETIONS) or body.get("tools") or scored:
             return None
         contents = (message.get("content") for message in objects(body.get("messages")))
         return "text" if all(part.get("type") == "text" for c in contents for part in objects(c)) else None
@@ -89,11 +131,55 @@ class OllamaEngine(OpenAIEngine):
         limit = call.body.get("max_completion_tokens")  # which it would ignore
         return call.body | {"max_tokens": limit} if limit and call.endpoint == CHAT else call.body
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
-        if not (call.resume and call.resume.text):
-            return super().run(call)
-        outputs = self._continue(call, call.resume.text)
-        return outputs if call.body.get("stream") else chunks.gathered(outputs)
+    def failure(self, status: int, text: str, route: str, headers: Mapping[str, str]) -> EngineError:
+        if status == 400 and "exceeds the context length" in text:
+            return too_long(None)
+        return super().failure(status, text, route, headers)
+
+    def generate(self, call: Call) -> Generator[Output, None, None]:
+        if call.endpoint == EMBEDDINGS:
+            yield Output(self._embed(call), whole=True)
+        elif call.resume and call.resume.text:
+            outputs = self._continue(call, call.resume.text)
+            yield from outputs if call.body.get("stream") else chunks.gathered(outputs)
+        else:
+            self._check_length(call)
+            body = self.request_body(call)
+            if signs.writes_unseen(call) and not body.get("logprobs"):
+                yield from signs.strip_signs(self.send(call, body | {"logprobs": True}), "logprobs")
+            else:
+                yield from self.send(call, body)
+
+    def _check_length(self, call: Call) -> None:
+        def render(chat: Json) -> str | None:
+            try:
+                return self._render(CHAT, chat | {"max_tokens": 1}, self.request_headers(call))
+            except Died:
+                raise
+            except (Rejected, Fault):  # the request itself will say what is wrong
+                return None
+
+        model = _short_name(call.body.get("model"))
+        # No token is shorter than a byte. The other half is for the template.
+        small = len(msgspec.json.encode(call.body)) * 2 < self._contexts.get(model, SMALLEST_CONTEXT)
+        if self._renders and not small and call.endpoint != COUNT_TOKENS and overflows(call, render):
+            raise too_long(self._read_contexts().get(model))
+
+    def _embed(self, call: Call) -> Json:
+        """On its own route, where it can be told not to cut a text short."""
+        body = call.body
+        ask = {name: body[name] for name in ("model", "input", "dimensions") if name in body}
+        reply = self.answer(
+            "/api/embed", ask | {"truncate": body.get("truncate") is True}, self.request_headers(call)
+        )
+        vectors = reply.get("embeddings") or []
+        if many := isinstance(vectors, msgspec.Raw):
+            vectors = map(_decode_in_turn, msgspec.json.decode(vectors, type=list[msgspec.Raw]))
+        data = [chunks.embedding(index, vector, body, many=many) for index, vector in enumerate(vectors)]
+        if not data:
+            raise Rejected(400, "`input` must be a text or a list of texts, and not empty.")
+        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.get("prompt_eval_count", 0))
+        return {"object": "list", "data": data, "model": body["model"], "usage": usage}
 
     def _continue(self, call: Call, text: str) -> Generator[Output, None, None]:
         body, headers = self.request_body(call), self.request_headers(call)
@@ -111,6 +197,7 @@ class OllamaEngine(OpenAIEngine):
             "prompt": prompt + text,
             "raw": True,
             "think": False,
+            "truncate": False,
             "options": options,
         }
 
@@ -132,3 +219,12 @@ class OllamaEngine(OpenAIEngine):
         if not isinstance(prompt, str):
             raise Fault("Ollama did not render the prompt, so it cannot continue this answer.")
         return prompt
+
+
+def _short_name(model: object) -> str:
+    return str(model).removesuffix(":latest")
+
+
+def _decode_in_turn(vector: msgspec.Raw) -> list[float]:
+    time.sleep(0)  # other greenlets run between two vectors
+    return msgspec.json.decode(vector, type=list[float])

@@ -1,8 +1,10 @@
 """A plain OpenAI-style service, and the base of the adapters that know their engine better."""
 
+import dataclasses
 import json
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from typing import Any
 
 import msgspec
 
@@ -27,8 +29,12 @@ from tasks.engine import (
     Unreachable,
 )
 from tasks.errors import SetupError
-from workers.engines import failures, resume
+from tasks.labels import check_labels
+from workers.engines import counts, failures, pools, resume, whole
+from workers.engines.additions import Additions
 from workers.engines.facts import nested, objects, positive, text_labels
+from workers.engines.finishes import with_finishes
+from workers.engines.privacy import hide_cache_hits
 from workers.engines.response import Response
 from workers.engines.sse import read_events
 from workers.engines.transport import Reply, Transport, read_all
@@ -56,14 +62,36 @@ class OpenAIEngine:
     default_slots = 16
     health_route = "/v1/models"
     continues_chat = False  # whether every engine of this kind honours `continue_final_message`
+    salted_routes: tuple[str, ...] = ()  # that take a `cache_salt`
+    usual_routes: tuple[str, ...] = (CHAT, COMPLETIONS, EMBEDDINGS)  # taken for granted without a schema
 
     def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
+        check_labels(spec.labels)
         self.spec = spec
         self.http = http or Transport(spec.url, spec.api_key)
-        self._chat_style = resume.chat_style(spec.labels, "flags" if self.continues_chat else "none")
+        self._chat_style = spec.labels.get("continuation", "flags" if self.continues_chat else "none")
         self._endpoints: list[str] | None = None
+        self._additions = Additions(self.http.name, strict=self.kind == "openai")
+        self._listing: object = None
 
     def discover(self) -> Discovery:
+        # First, so that a change in the middle of discovery shows afterwards.
+        listing = self.listing()
+        if listing != self._listing:
+            self.forget()
+        found = self.describe()
+        self._listing = listing
+        return found if listing else dataclasses.replace(found, assumed=True)
+
+    def changed(self) -> bool:
+        return self.listing() != self._listing
+
+    def listing(self) -> object:
+        """What tells its models from others. Most engines put the present time in `created`."""
+        facts = ("id", "owned_by", "root", "parent", "max_model_len", "meta")
+        return {card["id"]: [card.get(name) for name in facts] for card in self.model_cards()}
+
+    def describe(self) -> Discovery:
         cards = self.model_cards()
         models = self.model_names(cards)
         if self.spec.model and self.spec.model not in models and len(models) > 1:
@@ -72,8 +100,10 @@ class OpenAIEngine:
         card = next((card for card in cards if card["id"] == models[0]), {})
         self.health_route = "/health" if self.optional("/health").status in (200, 503) else "/v1/models"
         # A server that does not know the field ignores it and starts afresh, so only its schema can tell.
-        declared = b'"continue_final_message"' in self.optional("/openapi.json").body
-        self._chat_style = resume.chat_style(self.spec.labels, "flags" if declared else "none")
+        schema = self.optional("/openapi.json").body
+        declared = b'"continue_final_message"' in schema
+        self._chat_style = self.spec.labels.get("continuation", "flags" if declared else "none")
+        self.salted_routes = (CHAT, COMPLETIONS) if b'"cache_salt"' in schema else ()
         return Discovery(
             kind=self.kind,
             models=models,
@@ -82,9 +112,12 @@ class OpenAIEngine:
             labels=text_labels(
                 served_model_name=models[0],
                 max_context_length=positive(card.get("max_model_len") or card.get("context_length")),
+                stream="without-tools",  # many parse a tool call only when they do not stream
             ),
             weights=f"{self.kind}:{models[0]}",
             model_weights={name: f"{self.kind}:{name}" for name in models[1:]},
+            assumed=not card,
+            public=not pools.is_local(self.http.host),
         )
 
     def model_cards(self) -> list[Json]:
@@ -116,15 +149,17 @@ class OpenAIEngine:
     def forget(self) -> None:
         """The engine was away, and may be back with other flags."""
         self._endpoints = None
+        self._additions.forget()
 
     def probe_endpoints(self) -> list[str]:
         paths = nested(self.optional("/openapi.json").object(), "paths")
-        listed = [route for route in ENDPOINTS if route in paths]
-        return listed or [
-            CHAT,
-            COMPLETIONS,
-            EMBEDDINGS,
-            *filter(self.has_route, (RESPONSES, MESSAGES, COUNT_TOKENS)),
+        if listed := [route for route in ENDPOINTS if route in paths]:
+            return listed
+        # A schema with none of them is that of a reranker, say, or of a proxy that passes every path on.
+        return [
+            route
+            for route in ENDPOINTS
+            if (route in self.usual_routes and not paths) or self.has_route(route)
         ]
 
     def named_endpoints(self) -> list[str]:
@@ -184,7 +219,13 @@ class OpenAIEngine:
 
     def request_body(self, call: Call) -> Json:
         """What is sent for `call`. The client's body is never changed in place."""
-        return resume.continued_body(call, self._chat_style) if call.resume else call.body
+        body = resume.continued_body(call, self._chat_style) if call.resume else call.body
+        if call.salt and (self._salts(call) or "cache_salt" in body):
+            return body | {"cache_salt": call.salt}
+        return body
+
+    def _salts(self, call: Call) -> bool:
+        return call.endpoint in self.salted_routes and self.spec.labels.get("cache") != "shared"
 
     def request_headers(self, call: Call) -> dict[str, str]:
         headers = {name.lower(): value for name, value in call.headers.items()}
@@ -196,7 +237,36 @@ class OpenAIEngine:
         return headers
 
     def run(self, call: Call) -> Generator[Output, None, None]:
-        return self.exchange(call.endpoint, self.request_body(call), self.request_headers(call))
+        outputs = self.generate(call)
+        return (
+            self._privately(call, outputs)
+            if call.salt and self.spec.labels.get("cache") != "shared"
+            else outputs
+        )
+
+    def _privately(self, call: Call, outputs: Generator[Output, None, None]) -> Generator[Output, None, None]:
+        with closing(outputs):
+            for output in outputs:
+                if not self._salts(call) or "cache_salt" in self._additions.refused(call):
+                    hide_cache_hits(output.data)
+                yield output
+
+    def generate(self, call: Call) -> Generator[Output, None, None]:
+        return self.send(call, self.request_body(call))
+
+    def send(self, call: Call, body: Json) -> Generator[Output, None, None]:
+        """Exchange `body` for the call's answer, leaving out added fields that the engine refuses."""
+
+        def exchange(sent: Json) -> Generator[Output, None, Any]:
+            outputs = self.exchange(call.endpoint, sent, self.request_headers(call))
+            # The engines that have an adapter of their own always name a finish.
+            return (
+                with_finishes(outputs, call)
+                if self.kind == "openai" and counts.is_text_stream(call)
+                else outputs
+            )
+
+        return self._additions.send(call, body, exchange)
 
     @contextmanager
     def post(self, route: str, body: Json, headers: dict[str, str]) -> Iterator[Response]:
@@ -206,31 +276,40 @@ class OpenAIEngine:
                 raise self.failure(response.status, text, route, response.headers)
             yield response
 
-    def exchange(self, route: str, body: Json, headers: dict[str, str]) -> Generator[Output, None, None]:
-        """POST a body, and yield the events or the whole answer that comes back."""
+    def exchange(self, route: str, body: Json, headers: dict[str, str]) -> Generator[Output, None, bool]:
+        """POST a body, and yield the events or the whole answer that comes back. True after `[DONE]`."""
         with self.post(route, body, headers) as response:
             if "event-stream" in response.headers.get("content-type", ""):
                 for event, raw in read_events(response.read):
-                    if raw == b"[DONE]":
-                        return response.finish(LAST_BYTES_WAIT)
-                    if raw:
+                    if raw and raw != b"[DONE]":
                         yield Output(self.checked(raw, route, event), False, event)
-                    if event in LAST_EVENTS:
-                        return response.finish(LAST_BYTES_WAIT)
-                return None
-            raw = read_all(response)
-        if raw.lstrip().startswith((b"data:", b"event:")):  # a stream under the wrong content type
-            blocks = iter([raw])
-            for event, data in read_events(lambda: next(blocks, b"")):
-                if data and data != b"[DONE]":
-                    yield Output(self.checked(data, route, event), False, event)
-        else:
-            yield Output(self.checked(raw, route, None), whole=True)
-        return None
+                    if raw == b"[DONE]" or event in LAST_EVENTS:
+                        response.finish(LAST_BYTES_WAIT)
+                        return raw == b"[DONE]"
+                return False
+            text = whole.read_body(response)
+        if not text[:64].lstrip().startswith((b"data:", b"event:")):
+            yield Output(self.checked(text, route, None), whole=True)
+            return False
+        # A stream under the wrong content type.
+        blocks = iter([bytes(text)])
+        for event, raw in read_events(lambda: next(blocks, b"")):
+            if raw == b"[DONE]":
+                return True
+            if raw:
+                yield Output(self.checked(raw, route, event), False, event)
+        return False
+
+    def reply(self, call: Call, body: Json) -> Json:
+        """As `send`, for a body that does not stream."""
+        return self._first(self.send(call, body))
 
     def answer(self, route: str, body: Json, headers: dict[str, str]) -> Json:
         """The reply to a request that does not stream."""
-        with closing(self.exchange(route, body, headers)) as outputs:
+        return self._first(self.exchange(route, body, headers))
+
+    def _first(self, outputs: Generator[Output, None, Any]) -> Json:
+        with closing(outputs):
             for output in outputs:
                 return output.data
         raise Died(f"The engine at {self.http.name} closed the connection without an answer.")
@@ -238,10 +317,14 @@ class OpenAIEngine:
     def failure(self, status: int, text: str, route: str, headers: Mapping[str, str]) -> EngineError:
         return failures.from_status(status, text, route, headers)
 
-    def checked(self, raw: bytes, route: str, event: str | None) -> Json:
+    def checked(self, raw: bytes | bytearray, route: str, event: str | None) -> Json:
         """An event or an answer, unless it reports a failure."""
         try:
-            data: Json = _decode(raw)
+            data: Json = (
+                whole.decode_large(raw)
+                if isinstance(raw, bytearray) and len(raw) > whole.LARGE
+                else _decode(raw)
+            )
         except (ValueError, RecursionError):
             data = {} if event == "error" else _decode_leniently(raw)
         choices = data.get("choices")
@@ -264,7 +347,7 @@ class OpenAIEngine:
         self.http.close()
 
 
-def _decode_leniently(raw: bytes) -> Json:
+def _decode_leniently(raw: bytes | bytearray) -> Json:
     """Servers do send -Infinity as a logprob, and half a character as a token."""
     try:
         loose = json.loads(raw.decode(errors="replace"), parse_constant=lambda _: None)

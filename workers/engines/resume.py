@@ -1,22 +1,13 @@
 """Asking an engine to carry on from the text of an interrupted answer."""
 
-from collections.abc import Mapping
-
 from tasks.engine import CHAT, COMPLETIONS, Call, Json
-from tasks.errors import SetupError
 
+# The styles of continuing a chat:
 # flags:   a last assistant message, with `continue_final_message` and no generation prompt
 # prefill: a last assistant message alone
 # prefix:  a last assistant message marked `"prefix": true`
-CHAT_STYLES = ("flags", "prefill", "prefix", "none")
+
 COMPLETION_TOKENS = 16  # vLLM's and SGLang's limit for a completion that names none
-
-
-def chat_style(labels: Mapping[str, str], default: str) -> str:
-    style = labels.get("continuation", default)
-    if style not in CHAT_STYLES:
-        raise SetupError(f"The label continuation is {style!r}; choose from {', '.join(CHAT_STYLES)}.")
-    return style
 
 
 def can_continue(call: Call, style: str) -> bool:

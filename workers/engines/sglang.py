@@ -8,6 +8,7 @@ from tasks.engine import (
     CHAT,
     COMPLETIONS,
     EMBEDDINGS,
+    MESSAGES,
     RESPONSES,
     Call,
     Died,
@@ -19,25 +20,33 @@ from tasks.engine import (
     Leg,
     Output,
 )
+from tasks.logs import get_logger
 from workers.engines import counts, resume, sglang_info
 from workers.engines.facts import nested, objects, positive
 from workers.engines.openai import OpenAIEngine
 from workers.engines.transport import Transport
 
 BOOTSTRAP_ROUTES = (CHAT, COMPLETIONS, RESPONSES)
+NEEDS_ADMIN_KEY = "Give the worker the engine's --admin-api-key, as --engine-admin-key."
+
+log = get_logger(__name__)
 
 
 class SglangEngine(OpenAIEngine):
     kind = "sglang"
     health_route = "/health"
     continues_chat = True
+    salted_routes = (*BOOTSTRAP_ROUTES, MESSAGES)
 
     def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
         super().__init__(spec, http)
         self._adapters: dict[str, str] = {}  # each LoRA adapter's name, as a request must spell it
         self._old_load = False
+        # Started with --admin-api-key, it takes no other for flushing and aborting.
+        self._admin = Transport(spec.url, spec.admin_key) if spec.admin_key else self.http
+        self._aborts_refused = False
 
-    def discover(self) -> Discovery:
+    def describe(self) -> Discovery:
         cards = self.model_cards()
         info = self._info("server_info") | self._info("model_info")
         if not cards and (name := info.get("served_model_name") or info.get("model_path")):
@@ -78,7 +87,9 @@ class SglangEngine(OpenAIEngine):
         return sglang_info.summed_load(rows, rank)
 
     def flush(self) -> None:
-        reply = self.http.ask("POST", "/flush_cache")
+        reply = self._admin.ask("POST", "/flush_cache")
+        if reply.status in (401, 403):
+            raise EngineError(f"SGLang refused to empty its cache. {NEEDS_ADMIN_KEY}")
         if reply.status == 400:
             raise EngineError("SGLang kept its cache, because requests are running or waiting.")
         self.require(reply, "/flush_cache")
@@ -90,9 +101,15 @@ class SglangEngine(OpenAIEngine):
         if call.rank is not None:
             body["routed_dp_rank"] = body["data_parallel_rank"] = call.rank  # the new name and the old
         if call.leg:
+            body.pop("disagg_prefill_dp_rank", None)
             body |= _bootstrap_fields(call.leg, _batch_size(call))
-        if call.endpoint in (CHAT, COMPLETIONS) and _batch_size(call) is None:
-            body.setdefault("rid", call.id)
+        # It aborts every request whose id begins with that of one that was dropped.
+        for name in ("rid", "request_id"):
+            body.pop(name, None)
+        if call.endpoint == RESPONSES:
+            body["request_id"] = _request_id(call)
+        elif call.endpoint in (CHAT, COMPLETIONS, EMBEDDINGS):
+            body["rid"] = _request_id(call)
         return body
 
     def request_headers(self, call: Call) -> dict[str, str]:
@@ -122,7 +139,7 @@ class SglangEngine(OpenAIEngine):
             }
         return handoff
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Generator[Output, None, None]:
         body = self.request_body(call)
         if counts.is_text_stream(call):
             outputs = counts.count_by_usage(self._abortable(call, counts.with_running_usage(body)), call.body)
@@ -132,20 +149,31 @@ class SglangEngine(OpenAIEngine):
 
     def _abortable(self, call: Call, body: Json) -> Generator[Output, None, None]:
         """SGLang takes seconds to notice a closed socket, so an unfinished request is also aborted by id."""
-        unfinished = body.get("rid") == call.id
+        unfinished = True
         try:
-            yield from self.exchange(call.endpoint, body, self.request_headers(call))
+            yield from self.send(call, body)
             unfinished = False
         except EngineError as error:
             unfinished = unfinished and isinstance(error, Died)
             raise
         finally:
             if unfinished:  # on the side, so that a hung engine cannot hold up the slot's release
-                threading.Thread(target=self._abort, args=(call.id,), daemon=True).start()
+                threading.Thread(target=self._abort, args=(_request_id(call),), daemon=True).start()
 
     def _abort(self, rid: str) -> None:
         with suppress(EngineError):
-            self.http.ask("POST", "/abort_request", {"rid": rid})
+            refused = self._admin.ask("POST", "/abort_request", {"rid": rid}).status in (401, 403)
+            if refused and not self._aborts_refused:
+                log.warning("engine.abort_refused", engine=self.http.name, reason=NEEDS_ADMIN_KEY)
+            self._aborts_refused = refused
+
+    def close(self) -> None:
+        self._admin.close()
+        super().close()
+
+
+def _request_id(call: Call) -> str:
+    return f"resp_{call.id}" if call.endpoint == RESPONSES else call.id
 
 
 def _batch_size(call: Call) -> int | None:

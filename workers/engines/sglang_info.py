@@ -7,7 +7,7 @@ from contextlib import suppress
 from tasks.engine import Discovery, EngineLoad, EngineSpec, Json, Leg
 from tasks.errors import SetupError
 from workers.engines import metrics
-from workers.engines.facts import numbers, objects, positive, text_labels
+from workers.engines.facts import GPU_PREFILL_RATE, numbers, objects, positive, text_labels
 
 DEFAULT_SLOTS = 128
 # SGLang derives limits in the thousands from its memory. Jobs sent that early could not go elsewhere.
@@ -66,6 +66,7 @@ def describe(spec: EngineSpec, host: str, info: Json, models: list[str], endpoin
         cache_tokens=positive(info.get("max_total_num_tokens")),
         protocols=[] if spec.role == "mixed" else ["tcp"] if tcp_only else ["rdma", "tcp"],
         contact=contact,
+        prefill_rate=GPU_PREFILL_RATE,
     )
 
 
@@ -88,9 +89,18 @@ def summed_load(ranks: list[Json], rank: int | None) -> EngineLoad | None:
     rows = [row for row in ranks if rank is None or (row.get("dp_rank") or 0) == rank]
     if not rows:
         return None
+    # The first of the moments counts decode steps.
+    steps = [positive(row["decode_moments"][0]) or 0 for row in rows if _is_filled(row.get("decode_moments"))]
+    prefilled = numbers(rows, "total_prefill_uncached_tokens")
     return EngineLoad(
         running=metrics.total(numbers(rows, "num_running_reqs")),
         waiting=metrics.total(numbers(rows, "num_waiting_reqs")),
         tokens=metrics.total(numbers(rows, "num_used_tokens")),
         kv_usage=metrics.mean(numbers(rows, "token_usage")),
+        # A release that counts only prompts would seem idle while it decodes.
+        work=int(sum(prefilled)) + sum(steps) if any("decode_moments" in row for row in rows) else None,
     )
+
+
+def _is_filled(value: object) -> bool:
+    return isinstance(value, list) and bool(value)

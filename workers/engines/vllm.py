@@ -17,8 +17,8 @@ from tasks.engine import (
     Json,
     Output,
 )
-from workers.engines import counts, metrics, resume
-from workers.engines.facts import nested, positive, text_labels
+from workers.engines import counts, metrics, resume, signs
+from workers.engines.facts import GPU_PREFILL_RATE, nested, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 
 TRANSFER = "kv_transfer_params"
@@ -38,9 +38,11 @@ class VllmEngine(OpenAIEngine):
     default_slots = 128
     health_route = "/health"
     continues_chat = True
+    salted_routes = (*TRANSFER_ROUTES, EMBEDDINGS)
+    usual_routes = ()  # they depend on the model, and its Rust frontend has few
     _rank_tokens: int | None = None  # the KV cache of one rank
 
-    def discover(self) -> Discovery:
+    def describe(self) -> Discovery:
         cards = self.model_cards()
         # LoRA adapters have a parent, and follow the base model.
         models = self.model_names(sorted(cards, key=lambda card: bool(card.get("parent"))))
@@ -50,9 +52,7 @@ class VllmEngine(OpenAIEngine):
         page = self._metrics()
         ranks = {labels.get("engine") for labels, _ in metrics.samples(page, "vllm:num_requests_running")}
         cache = next((labels for labels, _ in metrics.samples(page, "vllm:cache_config_info")), {})
-        with suppress(KeyError, ValueError):
-            # It reports the blocks of all ranks together.
-            self._rank_tokens = int(cache["num_gpu_blocks"]) * int(cache["block_size"]) // (len(ranks) or 1)
+        self._rank_tokens = _rank_tokens(cache, len(ranks) or 1)
 
         config: Json = {}
         with suppress(Fault):  # only with VLLM_SERVER_DEV_MODE=1, and slow the first time
@@ -69,7 +69,7 @@ class VllmEngine(OpenAIEngine):
                 model_path=path,
                 served_model_name=base["id"],
                 tokenizer_path=nested(config, "model_config").get("tokenizer"),
-                is_generation=endpoints != [EMBEDDINGS],
+                is_generation=CHAT in endpoints or COMPLETIONS in endpoints,
                 max_context_length=positive(base.get("max_model_len")),
                 max_total_num_tokens=self._rank_tokens,
                 max_running_requests=limit,
@@ -79,6 +79,7 @@ class VllmEngine(OpenAIEngine):
             dp_size=len(ranks) or positive(nested(config, "parallel_config").get("data_parallel_size")),
             cache_tokens=self._rank_tokens,
             protocols=["rdma", "tcp"] if split else [],
+            prefill_rate=GPU_PREFILL_RATE,
         )
 
     def _metrics(self) -> str:
@@ -103,6 +104,7 @@ class VllmEngine(OpenAIEngine):
             waiting=metrics.total(gauge("num_requests_waiting")),
             tokens=round(sum(usage) * self._rank_tokens) if usage and self._rank_tokens else None,
             kv_usage=metrics.mean(usage),
+            work=metrics.total(gauge("generation_tokens_total") + gauge("prompt_tokens_total")),
         )
 
     def flush(self) -> None:
@@ -113,7 +115,14 @@ class VllmEngine(OpenAIEngine):
             raise EngineError("vLLM kept its cache, because running requests hold blocks.")
 
     def request_body(self, call: Call) -> Json:
-        return super().request_body(call) | resume.rest_of_default_limit(call)
+        body = super().request_body(call) | resume.rest_of_default_limit(call)
+        # The id goes in a header, which Responses does not read.
+        body.pop("request_id", None)
+        if call.endpoint == RESPONSES:
+            body["request_id"] = f"resp_{call.id}"
+        if call.leg:
+            body.pop(TRANSFER, None)
+        return body
 
     def request_headers(self, call: Call) -> dict[str, str]:
         headers = super().request_headers(call)
@@ -126,7 +135,7 @@ class VllmEngine(OpenAIEngine):
         limit = "max_output_tokens" if call.endpoint == RESPONSES else "max_tokens"
         body |= {"stream": False, limit: 1, TRANSFER: ASK_FOR_BLOCKS}
         body |= {name: 1 for name in ("max_completion_tokens", "min_tokens") if body.get(name)}
-        reply = self.answer(call.endpoint, body, self.request_headers(call))
+        reply = self.reply(call, body)
         usage = nested(reply, "usage")
         # vLLM names no blocks when it has none to hand over, and the decode engine then computes the prompt.
         handoff = {TRANSFER: reply.get(TRANSFER)}
@@ -134,16 +143,29 @@ class VllmEngine(OpenAIEngine):
             handoff["prompt_tokens"] = prompt_tokens
         return handoff
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Generator[Output, None, None]:
         body = self.request_body(call)
         if call.leg and (blocks := call.leg.handoff().get(TRANSFER)):
             body = body | {TRANSFER: blocks}
         counted = counts.is_text_stream(call)
-        outputs = self.exchange(
-            call.endpoint, counts.with_running_usage(body) if counted else body, self.request_headers(call)
-        )
+        if counted:
+            body = counts.with_running_usage(body)
+        if signs.writes_unseen(call) and not body.get("return_token_ids"):
+            outputs = signs.strip_signs(self.send(call, body | {"return_token_ids": True}), "token_ids")
+        else:
+            outputs = self.send(call, body)
         with closing(counts.count_by_usage(outputs, call.body) if counted else outputs) as outputs:
             for output in outputs:
                 if call.leg:
                     output.data.pop(TRANSFER, None)  # it holds the engines' addresses
                 yield output
+
+
+def _rank_tokens(cache: dict[str, str], ranks: int) -> int | None:
+    """The size of one rank's KV cache, from the labels of `cache_config_info`."""
+    with suppress(KeyError, ValueError):
+        return int(cache["kv_cache_size_tokens"])
+    with suppress(KeyError, ValueError):
+        # All that older releases tell: the blocks of all ranks. It is too much for a hybrid model.
+        return int(cache["num_gpu_blocks"]) * int(cache["block_size"]) // ranks
+    return None

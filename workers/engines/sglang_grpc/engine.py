@@ -1,7 +1,5 @@
 """The adapter for `grpc://` engines."""
 
-import base64
-import struct
 import time
 import zipfile
 from collections.abc import Generator, Iterator
@@ -122,6 +120,9 @@ class GrpcEngine:
         source = source or engines_path
         return ChatTokenizer(named_files(source), source, self.spec.chat_template)
 
+    def changed(self) -> bool:
+        return False  # it has one model, and takes far longer to restart than a reading of its load
+
     def health(self) -> None:
         reply = self._ask(self._stub.HealthCheck, pb.HealthCheckRequest(), HEALTH_TIMEOUT)
         if not reply.healthy:
@@ -224,7 +225,10 @@ class GrpcEngine:
             if piece := answer.take(last=True):
                 yield Output(writer.text(piece[0]), token_ids=piece[1])
             yield Output(writer.finish(finish), token_ids=[])
-            yield Output(writer.usage(len(prompt), answer.tokens, min(cached, len(prompt))), token_ids=[])
+            # Its requests have no field for a salt, so a hit may be on another key's prompt.
+            shown = not call.salt or self.spec.labels.get("cache") == "shared"
+            usage = writer.usage(len(prompt), answer.tokens, min(cached, len(prompt)) if shown else 0)
+            yield Output(usage, token_ids=[])
 
     def _generate(self, message: Any) -> Generator[Any, None, None]:
         stream = self._stub.Generate(message, metadata=self._metadata)
@@ -248,17 +252,15 @@ class GrpcEngine:
 
     def _embed(self, call: Call) -> Generator[Output, None, None]:
         inputs = request.input_ids(call.body, "input", self._ready_tokenizer(call))
-        data = []
+        data: list[Json] = []
         for index, ids in enumerate(inputs):
             message = pb.EmbedRequest(
                 request_id=f"{call.id}-{index:06}",
                 tokenized=pb.TokenizedInput(input_ids=ids),
                 data_parallel_rank=call.rank,
             )
-            vector: Any = list(self._ask(self._stub.Embed, message, None).embedding)
-            if call.body.get("encoding_format") == "base64":
-                vector = base64.b64encode(struct.pack(f"<{len(vector)}f", *vector)).decode()
-            data.append({"object": "embedding", "index": index, "embedding": vector})
+            vector = list(self._ask(self._stub.Embed, message, None).embedding)
+            data.append(chunks.embedding(index, vector, call.body, many=len(inputs) > chunks.MANY_VECTORS))
         usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
         yield Output({"object": "list", "model": call.body.get("model"), "data": data, "usage": usage}, True)
 

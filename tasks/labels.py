@@ -1,0 +1,17 @@
+"""The labels that choose among a few behaviours of a node."""
+
+from collections.abc import Mapping
+
+from tasks.errors import SetupError
+
+CHOICES = {
+    "continuation": ("flags", "prefill", "prefix", "none"),
+    "stream": ("always", "without-tools", "asked"),
+    "cache": ("private", "shared", "off"),
+}
+
+
+def check_labels(labels: Mapping[str, str]) -> None:
+    for name, choices in CHOICES.items():
+        if name in labels and labels[name] not in choices:
+            raise SetupError(f"The label {name} is {labels[name]!r}; choose from {', '.join(choices)}.")
