@@ -100,6 +100,8 @@ def handle_errors(app: Flask) -> None:
     @app.errorhandler(Exception)
     def respond(error: Exception) -> Response:
         response = error_response(as_refusal(error))
+        # A frame that names its error is a cycle, and would keep a large body until the next collection.
+        error.__traceback__ = error.__context__ = None
         if methods := getattr(error, "valid_methods", None):
             response.headers["Allow"] = ", ".join(methods)
         return response

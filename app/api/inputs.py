@@ -33,12 +33,17 @@ def read_body(most: int | None = None) -> bytes:
     most = most or gateway().intake.settings.max_body
     if (request.content_length or 0) > most:
         raise _too_large(most)
-    # This hands its bytes over without a copy.
-    whole, incoming = io.BytesIO(), body()
-    while not incoming.finished:
+    incoming = body()
+    first = incoming.read(_PIECE)
+    if incoming.finished and len(first) <= most:
+        return first
+    # Made at its full size, once it has room: growing would copy it. It hands its bytes over without a copy.
+    whole = io.BytesIO(bytes(request.content_length or 0))
+    whole.write(first)
+    while not incoming.finished and whole.tell() <= most:
         whole.write(incoming.read(_PIECE))
-        if whole.tell() > most:
-            raise _too_large(most)
+    if whole.tell() > most:
+        raise _too_large(most)
     return whole.getvalue()
 
 

@@ -41,6 +41,8 @@ _OPTIONAL: dict[str, tuple[type, str]] = {
 _COUNTS = ("n", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _NOT_STARTS = bytes(set(range(256)) - set(b",[{"))
 _NOT_MARKS = _NOT_STARTS.replace(b'"', b"")
+_NOT_SLOW = _NOT_MARKS.replace(b"\\", b"")
+_SIMPLE_PARTS, _SIMPLE_MARKS = 2_000, 30_000
 
 
 def invalid(param: str | None, message: str) -> Refusal:
@@ -91,6 +93,12 @@ def as_struct(kind: type[T], value: Json) -> T:
         text = str(error)[:500]
         named = re.search(r"at `\$\.(\w+)", text) or re.search(r"field `([^`]+)`", text)
         raise invalid(named and named[1], f"{text}.") from None
+
+
+def is_simple(raw: bytes) -> bool:
+    """Whether it has few parts and escapes, which are what makes JSON slow. This is quick whatever it has."""
+    marks = len(raw.translate(None, _NOT_SLOW))
+    return marks <= _SIMPLE_PARTS or (marks <= _SIMPLE_MARKS and not has_more_parts(raw, _SIMPLE_PARTS))
 
 
 def has_more_parts(raw: bytes, most: int) -> bool:

@@ -18,7 +18,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from app.intake.bodies import has_more_parts
+from app.intake.bodies import is_simple
 from tasks.children import python_command
 from tasks.errors import Refusal
 from tasks.turns import Turns
@@ -28,7 +28,7 @@ T = TypeVar("T")
 Work = Callable[..., tuple[T, bytes]]
 
 # A light body takes a few milliseconds at worst, and a trivial one a tenth of that.
-_LIGHT_BYTES, _LIGHT_PARTS, _TRIVIAL_BYTES = 1 << 20, 8_000, 4 << 10
+_LIGHT_BYTES, _TRIVIAL_BYTES = 512 << 10, 2 << 10
 # A key uses one at a time, so another is free for the others.
 _CHILDREN = 2
 _SLICE = 512 << 10
@@ -60,7 +60,7 @@ class Offload:
                 time.sleep(rest)
             began = time.monotonic()
             try:
-                if len(raw) <= light_bytes and not has_more_parts(raw, _LIGHT_PARTS):
+                if len(raw) <= light_bytes and is_simple(raw):
                     return work(raw, *args)
             finally:
                 self._rested_at[owner] = 2 * time.monotonic() - began
@@ -123,7 +123,7 @@ def _receive(channel: socket.socket) -> tuple[Any, bytes]:
 
 
 def _read(channel: socket.socket, size: int) -> bytes:
-    whole = io.BytesIO()
+    whole = io.BytesIO(bytes(size))  # growing it would copy it
     while (at := whole.tell()) < size:
         if not whole.write(channel.recv(min(size - at, _SLICE))):
             raise EOFError
