@@ -124,8 +124,8 @@ def retry(job_id: str) -> Response:
 
 def run_again(job: Job) -> Job:
     state = gateway()
-    order = replace(state.intake.order_again(job, caller()), idempotency_key=idempotency_key())
-    return accept(state, order).job
+    order = state.intake.order_again(job, caller())
+    return accept(state, replace(order, headers=engine_headers(), idempotency_key=idempotency_key())).job
 
 
 def visible_job(job_id: str) -> Job:

@@ -109,7 +109,6 @@ class Intake:
             raw=raw,
             caller=caller,
             priority=job.priority,
-            headers=job.headers,
             # Another key's receiver must not be sent this caller's result.
             webhook_url=job.webhook_url if job.owner == caller.owner else None,
             metadata=msgspec.json.decode(job.metadata or "null"),

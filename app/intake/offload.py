@@ -14,9 +14,9 @@ import struct
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import IO, Any, TypeVar
 
 from app.intake.bodies import is_simple
 from tasks.children import python_command
@@ -29,8 +29,9 @@ Work = Callable[..., tuple[T, bytes]]
 
 # A light body takes a few milliseconds at worst, and a trivial one a tenth of that.
 _LIGHT_BYTES, _TRIVIAL_BYTES = 512 << 10, 2 << 10
-# A key uses one at a time, so another is free for the others.
-_CHILDREN = 2
+# A key uses one at a time, so others are free for the other keys.
+_CHILDREN = 3
+_MOST_FILES = 2
 _SLICE = 512 << 10
 _SIZES = struct.Struct("!QQ")
 
@@ -64,10 +65,16 @@ class Offload:
                     return work(raw, *args)
             finally:
                 self._rested_at[owner] = 2 * time.monotonic() - began
+        return self.run_in_child(owner, work, raw, *args)
+
+    def run_in_child(
+        self, owner: str, work: Work[T], raw: bytes, *args: Any, files: Sequence[IO[bytes]] = ()
+    ) -> tuple[T, bytes]:
+        """`work` gets the open `files` after its other arguments, each at its start."""
         with self._heavy_turns[owner]:
             child = self._children.get()
             try:
-                return child.run(work, raw, args)
+                return child.run((work, args), raw, [file.fileno() for file in files])
             finally:
                 self._children.put(child)
 
@@ -78,20 +85,24 @@ class _Child:
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def run(self, work: Work[T], raw: bytes, args: tuple[Any, ...]) -> tuple[T, bytes]:
+    def run(self, question: object, raw: bytes, files: list[int]) -> tuple[Any, bytes]:
         for _ in range(2):
             with suppress(OSError, EOFError):
-                (refused, result), changed = self._ask((work, args), raw)
+                (refused, result), changed = self._ask(question, raw, files)
                 break
         else:
-            raise Refusal(503, "gateway_full", "The gateway could not read a body this large.", retry_after=1)
+            raise Refusal(500, "internal_error", "The process that reads large bodies failed on this one.")
         if refused:
-            raise Refusal(**refused)
+            kind, fields = refused
+            refusal = kind.__new__(kind, fields["message"])
+            vars(refusal).update(fields)
+            raise refusal
         return result, changed or raw
 
-    def _ask(self, question: object, raw: bytes) -> tuple[Any, bytes]:
+    def _ask(self, question: object, raw: bytes, files: list[int]) -> tuple[Any, bytes]:
         process, channel = self._running = self._running or self._start()
         try:
+            socket.send_fds(channel, [b"?"], files)
             _send(channel, question, raw)
             return _receive(channel)
         except BaseException:
@@ -133,11 +144,17 @@ def _read(channel: socket.socket, size: int) -> bytes:
 
 
 def _answer(channel: socket.socket) -> None:
+    descriptors = socket.recv_fds(channel, 1, _MOST_FILES)[1]
     (work, args), raw = _receive(channel)
     try:
-        result, changed = work(raw, *args)
+        with ExitStack() as opened:
+            files = [opened.enter_context(open(each, "r+b")) for each in descriptors]
+            for file in files:
+                file.seek(0)
+            result, changed = work(raw, *args, *files)
     except Refusal as refusal:
-        _send(channel, (vars(refusal), None), b"")
+        # pickle would rebuild it from its message alone.
+        _send(channel, ((type(refusal), vars(refusal)), None), b"")
     else:
         _send(channel, (None, result), b"" if changed is raw else changed)
 
