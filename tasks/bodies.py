@@ -25,7 +25,7 @@ def write_body(store: Store, job_id: str, body: bytes, *, overdraw: bool) -> Com
         with suppress(redis.RedisError):
             store.execute(("UNLINK", draft))
         raise
-    return script_call("place_body", job=job_id, draft=draft)
+    return script_call("place_body", job=job_id, draft=draft, size=len(body))
 
 
 def body_start(store: Store, job_id: str) -> list[Command]:

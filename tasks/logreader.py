@@ -10,8 +10,8 @@ from tasks.records import Job
 from tasks.store import Command, Store
 
 PAGE_BYTES = 256 << 10
-_USUAL_PAGE, _LONGEST_PAGE = 256, 2048
-_LOGS_A_TRIP = 64
+_USUAL_PAGE, _LONGEST_PAGE, _USUAL_ENTRY = 256, 2048, 128
+_LOGS_A_TRIP, _BYTES_A_TRIP = 64, 1 << 20
 
 
 class TextGone(Exception):
@@ -94,12 +94,17 @@ def whole_entries(store: Store, job_id: str, entries: Iterable[Entry]) -> Iterat
 def read_logs(store: Store, ended: Iterable[Job]) -> Iterator[tuple[Job, list[bytes] | None]]:
     """Each job with its lines, or None if they have left Redis. Short logs share a round trip."""
     for group in _groups(ended):
-        readers = [Pages(store, job.id, min(job.length, _LONGEST_PAGE) or 1) for job in group]
+        readers = [Pages(store, job.id, _first_page(job)) for job in group]
         replies = store.execute_bulk(*chain.from_iterable(each.commands(0) for each in readers))
         for number, (job, pages) in enumerate(zip(group, readers, strict=True)):
-            lines = pages.lines(0, replies[2 * number : 2 * number + 2])
+            listed, blocks = replies[2 * number : 2 * number + 2]
+            lines = listed or _unpacked(0, blocks)
             lines += chain.from_iterable(pages.read(len(lines), job.length))
             yield job, lines if len(lines) == job.length else None
+
+
+def _first_page(job: Job) -> int:
+    return max(2, min(_LONGEST_PAGE, _BYTES_A_TRIP * job.length // (job.log_bytes or 1)))
 
 
 def _groups(ended: Iterable[Job]) -> Iterator[list[Job]]:
@@ -107,8 +112,8 @@ def _groups(ended: Iterable[Job]) -> Iterator[list[Job]]:
     size = 0
     for job in ended:
         group.append(job)
-        size += job.log_bytes or PAGE_BYTES // _LONGEST_PAGE * job.length
-        if size > PAGE_BYTES or len(group) == _LOGS_A_TRIP:
+        size += job.log_bytes or _USUAL_ENTRY * job.length
+        if size > _BYTES_A_TRIP or len(group) == _LOGS_A_TRIP:
             yield group
             group, size = [], 0
     if group:

@@ -6,6 +6,7 @@ Any worker packs any job's log, so it does not matter how the job ended or wheth
 import secrets
 
 import gevent
+from gevent.event import Event
 
 from tasks.errors import SetupError
 from tasks.eventlog import pack_blocks
@@ -19,12 +20,14 @@ log = get_logger(__name__)
 
 _LOOK_EVERY = 0.5
 _AT_A_TIME = 16
-# gevent switches only when something waits.
-_GIVE_WAY = 0.0001
+# gevent switches only when something waits, so packing gives way after so many blocks.
+_BLOCKS_A_TURN, _GIVE_WAY = 4, 0.0001
 
 
-def pack_for_ever(store: Store) -> None:
+def pack_for_ever(store: Store, soon: Event) -> None:
+    """`soon` is set when a long log is known to be waiting."""
     while True:
+        soon.clear()
         try:
             while jobs := store.run("take_unpacked", list[Job] | None, most=_AT_A_TIME):
                 pack(store, jobs)
@@ -35,7 +38,7 @@ def pack_for_ever(store: Store) -> None:
         except Exception as error:
             if not store.away:
                 log.error("packing.failed", error=str(error))
-        gevent.sleep(_LOOK_EVERY)
+        soon.wait(_LOOK_EVERY)
 
 
 def pack(store: Store, jobs: list[Job]) -> None:
@@ -66,7 +69,8 @@ def _blocks(draft: str, lines: list[bytes]) -> list[Piece]:
     try:
         for end, block in pack_blocks(lines):
             blocks.append(Piece(draft, end, block))
-            gevent.sleep(_GIVE_WAY)
+            if len(blocks) % _BLOCKS_A_TURN == 0:
+                gevent.sleep(_GIVE_WAY)
     except ValueError:
         return []
     return blocks

@@ -28,6 +28,7 @@ _RETRY = 0.1
 # Bounds on one script's work.
 _MOST_ATTEMPTS, _MOST_ENDINGS, _MOST_LINES, _MOST_BYTES = 256, 16, 2000, 256 << 10
 _MOST_LOSSES = 3
+_LONG_LOG = 1000
 
 
 @dataclass(eq=False)
@@ -54,7 +55,7 @@ class Reporter:
     def __init__(self, store: Store, interval: float) -> None:
         self._store, self._interval = store, interval
         self._due: dict[Outbox, float] = {}
-        self._wake = Event()
+        self._wake, self._pack_soon = Event(), Event()
         self._next = float("inf")
         self._gathered_at = 0.0
 
@@ -72,7 +73,7 @@ class Reporter:
             self._wake.set()
 
     def run(self) -> None:
-        gevent.spawn(pack_for_ever, self._store)
+        gevent.spawn(pack_for_ever, self._store, self._pack_soon)
         while True:
             self._wake.clear()
             self._next = min(self._due.values(), default=float("inf"))
@@ -158,6 +159,8 @@ class Reporter:
     def _settle(self, outbox: Outbox, length: int) -> None:
         if length == OVER:
             outbox.on_over()
+            if outbox.transcript and len(outbox.transcript.lines) > _LONG_LOG:
+                self._pack_soon.set()
         elif length == PIECES_LOST and (upload := outbox.upload):
             upload.sent, upload.losses = 0, upload.losses + 1
             if upload.losses > _MOST_LOSSES:

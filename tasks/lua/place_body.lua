@@ -1,7 +1,7 @@
 -- Makes a draft that is complete a job's body, unless the job has one.
--- args: job, draft
+-- args: job, draft, size
 -- result: null
 
-if call('EXISTS', args.draft) == 1 and call('RENAMENX', args.draft, P .. 'body:' .. args.job) == 0 then
-  call('UNLINK', args.draft)
-end
+-- Its end is written first, so a draft that Redis lost on the way is too short.
+if call('STRLEN', args.draft) == args.size then call('RENAMENX', args.draft, P .. 'body:' .. args.job) end
+call('UNLINK', args.draft)

@@ -1,14 +1,17 @@
 """TLS, ACLs, closed connections, and URLs that cannot be used."""
 
 import subprocess
+from dataclasses import replace
 
 import pytest
+import redis
 
 from tasks.errors import SetupError
 from tasks.settings import RedisSettings
 from tasks.store import open_store
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer
+from tests.reliability.proxy import Proxy
 from tests.reliability.support import Reading
 from tests.support import free_port, until
 
@@ -64,6 +67,17 @@ def test_every_process_starts_where_connections_cannot_be_named(tmp_path):
             cluster.worker(cluster.sim())
             Reading(web.wait()).assert_ordinary()
             until(lambda: "clock.leading" in clock.log)
+
+
+def test_the_timeout_bounds_silence_and_not_a_whole_send(redis_server, redis_settings):
+    value = bytes(8_000_000)
+    with Proxy(redis_server.port, rate=4_000_000) as link:
+        store = open_store(replace(redis_settings, redis_url=link.redis_url, redis_timeout=1))
+        key = store.key("large")
+        assert store.execute(("SET", key, value), ("GETDEL", key))[1] == value
+        link.cut()
+        with pytest.raises(redis.TimeoutError):
+            store.execute(("PING",))
 
 
 def test_a_connection_that_redis_closed_is_no_outage(store, redis_server):

@@ -7,7 +7,7 @@ do
   -- Pieces always have an expiry, so that a late write cannot leave them behind. This one outlasts any job.
   local WHILE_RUNNING = 400 * 86400000
   -- A shorter log is not worth packing. A plain request's soon goes anyway, and a batch line's at once.
-  local PACKED_FROM = {job = 2048, request = 32768}
+  local PACKED_FROM = {job = 2048, request = 65536}
   local LONGEST_WAIT_TO_PACK = 86400000
 
   local function answer_keys(job)
