@@ -110,10 +110,11 @@ def test_a_narrow_link_carries_a_large_body_and_reply_while_other_answers_go_on(
     text = filler(6_000_000)
     with Proxy(redis_server.port, rate=2_000_000) as link, paused(cluster, "near"):
         far = cluster.worker(sim, name="far", redis_url=link.redis_url, redis_timeout=1, node_silence=3)
+        Reading(web).assert_ordinary()
         job = submit(web, embedding(text))
         until(lambda: cluster.job(job).attempt and cluster.job(job).attempt.claimed)
         Reading(web).assert_ordinary()
-        assert sim.stats()["seen"] == 1  # the large body is still on its way
+        assert sim.stats()["seen"] == 2  # the large body is still on its way
         until(lambda: pieces_of(cluster, job))
         Reading(web).assert_ordinary()
         assert not cluster.job(job).ended
@@ -167,13 +168,13 @@ def test_an_answer_too_long_to_gather_is_read_back_whole(cluster, web):
 
 
 def test_a_slow_client_reads_on_past_the_retention(cluster):
-    web, text = cluster.web(request_retention=2), filler(24_000_000)
+    web, text = cluster.web(request_retention=3), filler(24_000_000)
     response, parts = web.post(EMBEDDINGS, json=embedding(text), stream=True), []
     job = cluster.job(response.headers["x-request-id"])
     for part in response.iter_content(250_000):
         parts.append(part)
         if cluster.store.now() < job.text_until + 500:
-            time.sleep(0.05)  # its pace is what is tested
+            time.sleep(0.06)  # its pace is what is tested
     assert json.loads(b"".join(parts))["echo"]["filler"] == text
     until(lambda: not pieces_of(cluster, job.id))
 
@@ -193,7 +194,7 @@ def test_a_packed_log_takes_about_its_text_and_replays_alike(cluster, web, sim):
     job = web.submit(chat_body(PROMPT, max_tokens=tokens, sim={"hold": 1}))
     live = web.get(f"/v1/jobs/{job}/events", stream=True)
     sim.release()
-    events = live.content
+    events = live.content.replace(b": keep-alive\n", b"")
     until(lambda: cluster.job(job).packed)
 
     assert not store.redis.exists(store.key("log", job))
