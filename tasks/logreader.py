@@ -98,7 +98,7 @@ def read_logs(store: Store, ended: Iterable[Job]) -> Iterator[tuple[Job, list[by
         replies = store.execute_bulk(*chain.from_iterable(each.commands(0) for each in readers))
         for number, (job, pages) in enumerate(zip(group, readers, strict=True)):
             listed, blocks = replies[2 * number : 2 * number + 2]
-            lines = listed or _unpacked(0, blocks)
+            lines: list[bytes] = listed or _unpacked(0, blocks)
             lines += chain.from_iterable(pages.read(len(lines), job.length))
             yield job, lines if len(lines) == job.length else None
 
