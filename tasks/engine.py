@@ -96,6 +96,15 @@ class KvBudget:
 
 
 @dataclass(frozen=True)
+class Pace:
+    """How slow a healthy engine of some kind may be."""
+
+    prefill: float = 50.0  # prompt tokens a second
+    decode: float = 5.0  # tokens a second
+    loading: float = 0.0  # seconds that a request may wait for its model to be loaded
+
+
+@dataclass(frozen=True)
 class Discovery:
     """What an engine says of itself. Figures are for one data-parallel rank."""
 
@@ -112,7 +121,7 @@ class Discovery:
     protocols: list[str] = field(default_factory=list)  # for KV transfer: "ipc", "rdma", "tcp"
     contact: Json = field(default_factory=dict)  # what the other leg of a split job must know in advance
     assumed: bool = False  # the first model is the configured one, which the engine does not list
-    prefill_rate: float = 50.0  # prompt tokens a second on the slowest machine that this kind is run on
+    pace: Pace = Pace()
     public: bool = False  # a service on the internet, which is not asked for its models every few seconds
 
 

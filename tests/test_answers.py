@@ -189,6 +189,12 @@ def test_a_messages_block_keeps_its_start_and_its_citations():
     assert answer["content"] == [part("Hi") | {"citations": [{"cited_text": "a"}, {"cited_text": "b"}]}]
 
 
+@pytest.mark.parametrize(("delta", "hid"), [({"content": "Hi"}, True), ({"reasoning": "Hm"}, False)])
+def test_reasoning_that_was_counted_and_not_streamed_is_noticed(delta, hid):
+    usage = {"completion_tokens": 9, "completion_tokens_details": {"reasoning_tokens": 8}}
+    assert written(CHAT, [*chunks([delta]), {"choices": [], "usage": usage}])[1].hid_reasoning is hid
+
+
 CACHE = {"cache_creation_input_tokens": 1000, "cache_read_input_tokens": 200}
 COUNTED = Usage(prompt_tokens=1210, completion_tokens=5, cached_tokens=200)
 

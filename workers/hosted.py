@@ -205,6 +205,6 @@ class HostedEngine:
             node.describe(*description)
             node.draining = self.draining
             if self._found:
-                node.activity.prefill_rate = self._found.prefill_rate
+                node.activity.pace = self._found.pace
         if not all(node.registered for node in self.nodes):
             self._changed()

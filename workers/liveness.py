@@ -9,15 +9,17 @@ import math
 import time
 from dataclasses import dataclass, field
 
-from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, Call, EngineLoad, Json, Sign
+from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, Call, EngineLoad, Json, Pace, Sign
 from workers.settings import FIRST_TOKEN_TIMEOUT, STALL_TIMEOUT, WorkerSettings
 
 # After its finish, an engine only owes the usage.
 USAGE_WAIT = 2.0
 # Prompt tokens that an engine may compute in one step, in which it makes no other token.
 _STEP = 4096
-# Tokens a second, of an engine that shows nothing and of one whose counters move.
-_SLOW, _SLOWEST = 5.0, 1.0
+# Tokens a second, of an engine whose counters move.
+_SLOWEST = 1.0
+# Of an engine that shows nothing at all, no more than this is taken on trust.
+_LONGEST_UNSEEN = 7200.0
 _USUAL_ANSWER, _LONGEST_ANSWER = 8192, 131_072
 # How long an engine may work, or have a queue, without a token for a call that should stream.
 _LONGEST_PASSED_OVER, _LONGEST_QUEUED = 600.0, 3600.0
@@ -30,7 +32,7 @@ _HIDING = ("tools", "functions", "reasoning", "reasoning_effort", "thinking")
 class Activity:
     """What a worker has seen of one node's work. Times are `time.monotonic()`'s."""
 
-    prefill_rate: float = 50.0
+    pace: Pace = field(default_factory=Pace)
     counts: bool = False  # its engine has counters
     reasons: bool = False  # it has reported reasoning tokens that it did not stream
     moved_at: float = -math.inf
@@ -100,16 +102,17 @@ class Liveness:
             since = max(since, min(activity.queued_at, since + _LONGEST_QUEUED))
         silent_until = min(activity.moved_at, since + self._while_working(chosen))
         if not activity.counts and (self._whole or (self._hides and chosen is None)):
-            silent_until = max(silent_until, since + (self._limit or _USUAL_ANSWER) / _SLOW)
+            answering = (self._limit or _USUAL_ANSWER) / activity.pace.decode
+            silent_until = max(silent_until, since + min(answering, _LONGEST_UNSEEN))
         return max(since, silent_until) + (chosen or self._default_wait())
 
     def _default_wait(self) -> float:
-        rate = self._activity.prefill_rate
+        pace = self._activity.pace
         if not self._started:
             prompt = min(self._prompt, _STEP) if self._reports_prompt else self._prompt
-            return FIRST_TOKEN_TIMEOUT + prompt / rate
+            return FIRST_TOKEN_TIMEOUT + pace.loading + prompt / pace.prefill
         prompts = (call._prompt for call in self._activity.calls if not call._started)
-        return STALL_TIMEOUT + min(max(prompts, default=0), _STEP) / rate
+        return STALL_TIMEOUT + min(max(prompts, default=0), _STEP) / pace.prefill
 
     def _while_working(self, chosen: float | None) -> float:
         """For how long the engine's work may be this call's, although none of it shows."""

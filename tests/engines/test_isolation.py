@@ -81,9 +81,9 @@ def test_an_error_that_names_the_salt_cannot_switch_it_off(sims, connect):
 def test_llamacpp_computes_afresh_what_only_another_key_has_sent(sims, connect, labels, expected):
     sim = sims("llamacpp", **CACHE)
     engine = connect(sim.url, labels=labels)
-    for key in KEYS:
+    for key in (None, *KEYS):
         told(engine, key)
-    assert hits(sim) == expected
+    assert hits(sim) == [0, *expected]
 
 
 def test_hidden_hits_still_count_as_prompt():

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tasks.engine import CHAT, EMBEDDINGS, EngineLoad
+from tasks.engine import CHAT, EMBEDDINGS, EngineLoad, Pace
 from tests.engines.calls import call
 from workers import liveness
 from workers.liveness import Activity, Liveness
@@ -17,7 +17,7 @@ DAY = 86_400
 
 class Node:
     def __init__(self, clock, counts):
-        self.clock, self.activity = clock, Activity(prefill_rate=100)
+        self.clock, self.activity = clock, Activity(Pace(prefill=100))
         self.load = EngineLoad(running=1, waiting=0, kv_usage=0.0, work=0) if counts else None
         self.activity.note(self.load)
 
@@ -73,6 +73,12 @@ def test_counters_tell_a_silent_call_from_a_hung_one(counting, body):
 def test_without_counters_a_silent_call_has_the_time_that_its_answer_may_take(blind, body):
     assert blind.lasts(blind.begin(max_tokens=1000, **body)) == 200 + 120
     assert blind.lasts(blind.begin(**body)) == 1640 + 120
+
+
+def test_a_slow_kind_of_engine_has_longer_but_not_for_ever(blind):
+    blind.activity.pace = Pace(decode=1, loading=300)
+    assert blind.lasts(blind.begin(stream=False, max_tokens=1000)) == 1000 + 300 + 120
+    assert blind.lasts(blind.begin(stream=False, max_tokens=100_000)) == 7200 + 300 + 120
 
 
 def test_an_engine_that_hid_its_reasoning_may_do_so_again(blind):

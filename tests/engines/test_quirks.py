@@ -1,13 +1,16 @@
 """Services that are strict, or that stream otherwise than they answer whole, behind a real worker."""
 
 import json
+import zlib
 
 import pytest
 
 from tests.cluster import sse_events, text_of
 from tests.engines.calls import PROMPT
+from tests.engines.test_openai import http, scripted
 from tests.sim import answer, embedding
 from tests.support import until
+from workers.settings import MAX_ANSWER
 
 TOOLS = [{"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}]
 ENGINES = {
@@ -103,6 +106,16 @@ def test_embeddings_arrive_unchanged_however_many(web, engines, model, encoding,
     reply = web.openai().embeddings.create(model=model, input=texts, **encoding)
     assert [each.embedding for each in reply.data] == [embedding(text, 1024) for text in texts]
     assert (reply.model, reply.usage.prompt_tokens) == (model, 2 * count)
+
+
+def test_embeddings_may_be_larger_than_any_other_answer(cluster, web):
+    data = b",".join(b'{"embedding":[%b]}' % b",".join([b"-0.01234567890123456"] * 3072) for _ in range(1100))
+    reply = http(f'{{"data":[{data.decode()}]}}')
+    assert len(reply) > MAX_ANSWER
+    with scripted(lambda head, _: reply if "/embeddings" in head else http("", 404)) as url:
+        cluster.worker(url, model="large")
+        answered = web.post("/v1/embeddings", json={"model": "large", "input": ["a"] * 1100})
+    assert zlib.crc32(answered.content.strip()) == zlib.crc32(b'{"data":[%b]}' % data)
 
 
 def turn(words, role="user"):

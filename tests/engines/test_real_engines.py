@@ -14,6 +14,7 @@ import requests
 
 from tasks.engine import EngineLoad
 from tests.cluster import sse_events, text_of
+from tests.engines.calls import call
 from tests.engines.gguf_model import MODEL, write_gguf
 from tests.support import until
 from workers.engines.sglang_grpc.tokenizer import ChatTokenizer, named_files
@@ -44,7 +45,12 @@ def start_ollama(cluster, gguf):
     command = "OLLAMA_HOST=127.0.0.1:{port} ollama serve"
     worker = cluster.worker(engine_cmd=command, model="ollama", env=home, wait=False)
     until(lambda: "Listening" in worker.log)
-    (recipe := cluster.folder / "Modelfile").write_text(f"FROM {gguf}\nPARAMETER num_thread 1\n")
+    # The model's format, with a place for tools, or Ollama would refuse them.
+    turns = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
+    template = "{{ range .Tools }}{{ .Function.Name }}{{ end }}" + turns + "<|im_start|>assistant\n"
+    (recipe := cluster.folder / "Modelfile").write_text(
+        f'FROM {gguf}\nPARAMETER num_thread 1\nPARAMETER num_ctx 1024\nTEMPLATE """{template}"""\n'
+    )
     env = os.environ | home | {"OLLAMA_HOST": engine_of(worker).environ()["OLLAMA_HOST"]}
     subprocess.run(["ollama", "create", "ollama", "-f", recipe], env=env, check=True, capture_output=True)
     cluster.wait_ready(worker)
@@ -60,6 +66,11 @@ def start_transformers(cluster, gguf):
 def engine_of(worker):
     [guard] = psutil.Process(worker.process.pid).children()
     return guard.children()[0]
+
+
+def address_of(worker):
+    process = engine_of(worker)
+    return process.environ().get("OLLAMA_HOST") or f"127.0.0.1:{process.cmdline()[-1]}"
 
 
 ENGINES = {"llamacpp": start_llamacpp, "ollama": start_ollama, MODEL: start_transformers}
@@ -120,8 +131,7 @@ def test_its_load_is_read_and_its_cache_flushed(web, real, connect):
     model, worker = real
     if model == MODEL:
         pytest.skip("a plain service has neither")
-    process = engine_of(worker)
-    engine = connect(process.environ().get("OLLAMA_HOST") or f"127.0.0.1:{process.cmdline()[-1]}")
+    engine = connect(address_of(worker))
     assert engine.load(None) == (EngineLoad(running=0, waiting=0) if model == "llamacpp" else None)
     web.openai().chat.completions.create(model=model, messages=QUESTION, max_tokens=1)
     engine.flush()
@@ -132,11 +142,39 @@ def test_its_load_is_read_and_its_cache_flushed(web, real, connect):
         assert reply.usage.prompt_tokens_details.cached_tokens == 0
 
 
-def test_a_clients_mistake_is_a_4xx(web, real):
+def test_a_prompt_beyond_the_context_is_refused(cluster, web, real):
+    model, worker = real
+    if model == MODEL:
+        pytest.skip("it has no limit")
+    turns = [{"role": role, "content": "word " * 400} for role in ("user", "assistant", "user")]
+    with pytest.raises(openai.BadRequestError, match="context"):
+        web.openai().chat.completions.create(model=model, messages=turns, max_tokens=1)
+    context = cluster.node(worker.name).info.labels["max_context_length"]
+    assert context == {"llamacpp": "512", "ollama": "1024"}[model]
+
+
+def test_its_work_shows_and_its_cache_hits_do_not(real, connect):
+    model, worker = real
+    if model == MODEL:
+        pytest.skip("a plain service has neither")
+    engine = connect(address_of(worker))
+    before, tools = engine.load(None), [{"type": "function", "function": {"name": "look", "parameters": {}}}]
+    for salt in ("ann", "bob"):
+        outputs = list(engine.run(call(model=model, messages=QUESTION, max_tokens=4, salt=salt, tools=tools)))
+        assert {output.sign for output in outputs} == {None, "prompt" if model == "llamacpp" else "token"}
+        assert not any("timings" in output.data for output in outputs)
+        assert not outputs[-1].data["usage"].get("prompt_tokens_details", {}).get("cached_tokens")
+    assert model == "ollama" or engine.load(None).work > before.work
+
+
+def test_a_clients_mistake_comes_back_in_the_engines_words(web, real):
     with pytest.raises(openai.APIStatusError) as raised:
         mistake = {"llamacpp": {"tools": [{"x": 1}]}, "ollama": {"seed": "x"}, MODEL: {"made_up": 1}}[real[0]]
         web.openai().chat.completions.create(model=real[0], messages=QUESTION, extra_body=mistake)
-    assert raised.value.status_code in (400, 422)
+    if real[0] == "llamacpp":  # which answers it with a 500
+        assert (raised.value.status_code, "Failed to parse tools" in raised.value.message) == (502, True)
+    else:
+        assert raised.value.status_code in (400, 422)
 
 
 def test_the_grpc_tokenizer_agrees_with_transformers():

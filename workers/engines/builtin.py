@@ -18,7 +18,7 @@ from tasks.engine import (
 )
 from workers.builtin.child import Child
 from workers.builtin.settings import ORDERS, BuiltinSettings
-from workers.engines.facts import CPU_PREFILL_RATE
+from workers.engines.facts import CPU_PACE
 
 
 class BuiltinEngine:
@@ -33,7 +33,7 @@ class BuiltinEngine:
             kind="builtin",
             models=[self._model],
             kv=kv and KvBudget(**kv),
-            prefill_rate=CPU_PREFILL_RATE,
+            pace=CPU_PACE,
             **found,
         )
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from tasks.engine import Json
+from tasks.engine import Json, Pace
 
-# Prompt tokens a second that an engine for GPUs, or one that is often run on a CPU, is sure to reach.
-GPU_PREFILL_RATE, CPU_PREFILL_RATE = 200.0, 10.0
+# Of an engine for GPUs, and of one that is often run on a CPU.
+GPU_PACE, CPU_PACE = Pace(prefill=200.0), Pace(prefill=10.0, decode=1.0)
 
 
 def text_labels(**found: Any) -> dict[str, str]:

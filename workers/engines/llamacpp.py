@@ -19,7 +19,7 @@ from tasks.engine import (
     Output,
 )
 from workers.engines import counts, metrics
-from workers.engines.facts import CPU_PREFILL_RATE, nested, objects, positive, text_labels
+from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 from workers.engines.privacy import PromptHistory
 from workers.engines.transport import Transport
@@ -68,7 +68,7 @@ class LlamaCppEngine(OpenAIEngine):
             # The same file may lie in another folder on each machine.
             weights=f"{self.kind}:{file}:{meta.get('size', '')}",
             cache_tokens=context * self._slots if context and self._slots else None,
-            prefill_rate=CPU_PREFILL_RATE,
+            pace=CPU_PACE,
         )
 
     def _prefills(self) -> bool:
@@ -125,9 +125,10 @@ class LlamaCppEngine(OpenAIEngine):
     def _may_use_cache(self, call: Call) -> bool:
         """It takes no salt, so a prompt is computed afresh when another key's would speed it up."""
         cache = self.spec.labels.get("cache", "private")
-        if cache != "private" or not call.salt or call.endpoint in (EMBEDDINGS, COUNT_TOKENS):
+        if cache != "private" or call.endpoint in (EMBEDDINGS, COUNT_TOKENS):
             return cache != "off"
-        return not self._history.would_borrow(call)
+        # The admin may use any key's cache, but its own prompts are noted too.
+        return not self._history.would_borrow(call) or not call.salt
 
     def generate(self, call: Call) -> Generator[Output, None, None]:
         counted, made = counts.is_text_stream(call), 0

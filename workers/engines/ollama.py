@@ -4,6 +4,7 @@ Its templates may close a last assistant message, and it puts a completion's pro
 too. So an answer is continued on its own API instead: the prompt as Ollama renders it, then the text, raw.
 """
 
+import dataclasses
 import re
 import time
 from collections.abc import Generator, Mapping
@@ -28,7 +29,7 @@ from tasks.engine import (
     Unreachable,
 )
 from workers.engines import chunks, signs
-from workers.engines.facts import CPU_PREFILL_RATE, nested, objects, positive, text_labels
+from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels
 from workers.engines.ollama_context import overflows, too_long
 from workers.engines.openai import OpenAIEngine
 from workers.engines.sse import read_lines
@@ -36,6 +37,7 @@ from workers.engines.transport import Transport
 
 RENDERS_SINCE = (0, 13)  # `_debug_render_only` on the OpenAI routes
 STREAMS_TOOLS_SINCE = (0, 8)
+LOAD_TIMEOUT = 300.0  # its own default: it loads a model at the first request for it
 SMALLEST_CONTEXT = 2048  # of its defaults
 OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
 
@@ -107,7 +109,7 @@ class OllamaEngine(OpenAIEngine):
             ),
             weights=weights.get(models[0], ""),
             model_weights=weights,
-            prefill_rate=CPU_PREFILL_RATE,
+            pace=dataclasses.replace(CPU_PACE, loading=LOAD_TIMEOUT),
         )
 
     def flush(self) -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from tasks.engine import Discovery, EngineLoad, EngineSpec, Json, Leg
 from tasks.errors import SetupError
 from workers.engines import metrics
-from workers.engines.facts import GPU_PREFILL_RATE, numbers, objects, positive, text_labels
+from workers.engines.facts import GPU_PACE, numbers, objects, positive, text_labels
 
 DEFAULT_SLOTS = 128
 # SGLang derives limits in the thousands from its memory. Jobs sent that early could not go elsewhere.
@@ -66,7 +66,7 @@ def describe(spec: EngineSpec, host: str, info: Json, models: list[str], endpoin
         cache_tokens=positive(info.get("max_total_num_tokens")),
         protocols=[] if spec.role == "mixed" else ["tcp"] if tcp_only else ["rdma", "tcp"],
         contact=contact,
-        prefill_rate=GPU_PREFILL_RATE,
+        pace=GPU_PACE,
     )
 
 

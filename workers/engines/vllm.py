@@ -18,7 +18,7 @@ from tasks.engine import (
     Output,
 )
 from workers.engines import counts, metrics, resume, signs
-from workers.engines.facts import GPU_PREFILL_RATE, nested, positive, text_labels
+from workers.engines.facts import GPU_PACE, nested, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 
 TRANSFER = "kv_transfer_params"
@@ -79,7 +79,7 @@ class VllmEngine(OpenAIEngine):
             dp_size=len(ranks) or positive(nested(config, "parallel_config").get("data_parallel_size")),
             cache_tokens=self._rank_tokens,
             protocols=["rdma", "tcp"] if split else [],
-            prefill_rate=GPU_PREFILL_RATE,
+            pace=GPU_PACE,
         )
 
     def _metrics(self) -> str:
