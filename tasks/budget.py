@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tasks.answer_size import expected_bytes
 from tasks.batcher import Batcher
 from tasks.errors import Refusal
 from tasks.jobs import Submission
@@ -79,7 +78,7 @@ class Budget:
             if (job := each.job).kind != "batch":
                 largest = int((self._reading.limit or self._measure().limit) * _LARGEST_RESERVE)
                 job.body_bytes = len(each.body) + JOB_OVERHEAD
-                job.reserved = max(1, min(expected_bytes(job, each.body), largest))
+                job.reserved = max(1, min(each.answer_bytes, largest))
                 size, holder = job.body_bytes + job.reserved, f"{job.kind}:{job.owner}"
                 self.admit(size, holder)
                 each.may_overdraw = partial(self._may_overdraw, size, holder)

@@ -53,6 +53,7 @@ class Submission:
     own_timeout: bool = False  # the client chose the job's timeout, so the model's does not apply
     key: str | None = None  # the digest of its client's key, if that is still to be confirmed
     may_use: Callable[[str], bool] = bool  # whether its client may hear of a model
+    answer_bytes: int = 0  # of Redis, as expected
     may_overdraw: Callable[[], bool] = bool  # whether the budget lets it into a Redis past `maxmemory`
 
 

@@ -92,7 +92,9 @@ class Intake:
         )
         if order.idempotency_key:
             job.idempotency, job.digest = f"{job.owner}:{digest(order.idempotency_key)}", facts.digest
-        return Submission(job, raw, order.timeout is not None, caller.unconfirmed, caller.may_use)
+        return Submission(
+            job, raw, order.timeout is not None, caller.unconfirmed, caller.may_use, facts.answer_bytes
+        )
 
     def order_again(self, job: Job, caller: Caller) -> Order:
         """An ended job's request as a new /v1/jobs job, which belongs to whoever asks for it."""

@@ -9,6 +9,7 @@ import msgspec
 from app.intake.bodies import check_body, output_limit, parse_object, without_bom, without_fractions
 from app.intake.callers import Caller
 from app.intake.steering import cache_salt, without_steering
+from tasks.answer_size import expected_bytes
 from tasks.engine import Json
 from tasks.errors import Refusal
 from tasks.records import Kind, Priority
@@ -46,6 +47,7 @@ class Facts:
     stream: bool
     include_usage: bool
     max_tokens: int | None
+    answer_bytes: int
     salt: str | None
     size: Profile
     digest: str | None  # of all that a repeat with the same Idempotency-Key must share
@@ -65,6 +67,7 @@ def examine(raw: bytes, order: Order) -> tuple[Facts, bytes]:
         stream=bool(body.get("stream")),
         include_usage=bool((body.get("stream_options") or {}).get("include_usage")),
         max_tokens=output_limit(body),
+        answer_bytes=expected_bytes(order.endpoint, body, output_limit(body)),
         salt=salt,
         size=profile(order.endpoint, body, salt),
         digest=digest(repeated) if order.idempotency_key else None,

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 
 from tasks import jobs
-from tasks.answer_size import expected_bytes
 from tasks.budget import Budget
 from tasks.engine import CHAT, EMBEDDINGS
 from tasks.errors import Refusal
@@ -138,7 +137,7 @@ def test_work_is_not_refused_on_a_guess_at_what_was_admitted_since_the_last_read
 )
 def test_an_answers_size_follows_from_its_request(rig, endpoint, fields, size):
     submission = rig.intake.prepare(rig.order(endpoint=endpoint, body=fields))
-    assert expected_bytes(submission.job, submission.body) == size
+    assert submission.answer_bytes == size
 
 
 def test_results_beyond_maxmemory_are_kept_and_shut_out_no_chat(server, tmp_path):
