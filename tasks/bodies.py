@@ -6,7 +6,8 @@ from typing import Any
 
 import redis
 
-from tasks.pieces import DRAFT_MS, PIECE, Piece, cut, read_pieces, write_pieces
+from tasks.keys import PIECE
+from tasks.pieces import DRAFT_MS, Piece, cut, read_pieces, write_pieces
 from tasks.store import Command, ScriptCall, Store, script_call
 
 _WRITTEN_WHOLE, _READ_WHOLE = 8 * PIECE, 4 * PIECE

@@ -1,7 +1,7 @@
 """One round trip of commands and scripts. A Redis that lacks the scripts is given them, and asked again."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import hiredis
@@ -33,6 +33,9 @@ class Exchange:
 
     def __init__(self, prefix: str) -> None:
         self._prefix = prefix
+        # Gives each script its nonce, from which its ids and random numbers follow, and its time.
+        # Without a time, a script asks Redis.
+        self.stamp: Callable[[], tuple[str, int | str]] = lambda: (os.urandom(8).hex(), "")
         self._functions = True
 
     def __call__(self, connection: Any, commands: Commands) -> list[Any]:
@@ -77,7 +80,7 @@ class Exchange:
     def _words(self, call: Command | ScriptCall) -> tuple[Any, ...]:
         if not isinstance(call, ScriptCall):
             return tuple(call)
-        given = (b"0", self._prefix, os.urandom(8).hex(), call.args, *call.raw)
+        given = (b"0", self._prefix, *self.stamp(), call.args, *call.raw)
         if self._functions:
             return (b"FCALL", scripts().function(call.name), *given)
         return (b"EVALSHA", scripts().plain(call.name).sha, *given)

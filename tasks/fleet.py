@@ -107,7 +107,8 @@ def _steer(store: Store, nodes: Sequence[Node], **change: Any) -> None:
 
 def tell_nodes(store: Store, nodes: Sequence[Node], actor: str, **kwargs: Any) -> None:
     for at in range(0, len(nodes), _PAGE):
-        store.run("tell", nodes=[node.id for node in nodes[at : at + _PAGE]], actor=actor, kwargs=kwargs)
+        ids = [node.id for node in nodes[at : at + _PAGE]]
+        store.run("send_to_nodes", nodes=ids, actor=actor, kwargs=kwargs)
 
 
 def fleet_events(store: Store, limit: int = 100) -> list[FleetEvent]:

@@ -205,12 +205,13 @@ def _existing(store: Store, ids: list[bytes]) -> list[Job]:
 
 def waiting_place(store: Store, job: Job) -> dict[str, Any]:
     """A queued job's place among its key's jobs of its class (1 is next), and why it waits."""
-    common = job.endpoint.endswith("completions")
-    lane = store.key("wait", job.priority, job.owner + ("" if common else job.endpoint), job.model)
-    (rank,) = store.execute(("ZRANK", lane, job.id))
-    model = get_model(store, job.model)
+    model, place = get_model(store, job.model), store.run("place_in_lane", job=job.id)
     reason = _why(store, job, model) if model else "no_node"
-    return {"place": (rank or 0) + 1, "reason": reason, "message": WAIT_REASONS.get(reason, "It is waiting.")}
+    return {
+        "place": place,
+        "reason": reason,
+        "message": WAIT_REASONS.get(reason, "It is waiting."),
+    }
 
 
 def _why(store: Store, job: Job, model: Model) -> str:

@@ -59,6 +59,26 @@ usage:DAY                     hash    MEASURE:OWNER:MODEL -> count; expires afte
 dramatiq:*                            the chores queue, in Dramatiq's own layout
 """
 
+from typing import Literal, get_args
+
 LAYOUT = 2
 # Its data is valid as it stands. The first script raises its version, which stops older processes.
 EARLIER_LAYOUT = 1
+
+# The bytes in one piece of a large value. With Redis's own header, it fills an allocation of 64 KiB.
+PIECE = 65_500
+USAGE_DAYS = 400
+# The upper ends, in milliseconds, of the histogram of first tokens in totals:MODEL.
+FIRST_TOKEN_BOUNDS = (5, 10, 25, 50, 100, 250, 500, 1000, 2000, 5000, 10000, 30000, 60000, 300000)
+Policy = Literal["cache_aware", "least_loaded", "power_of_two", "round_robin", "random", "blur"]
+
+# Lua has these as the module `constants`.
+SHARED_CONSTANTS = {
+    "LAYOUT": str(LAYOUT),
+    "EARLIER_LAYOUT": str(EARLIER_LAYOUT),
+    "DAY": 86_400_000,
+    "PIECE": PIECE,
+    "USAGE_DAYS": USAGE_DAYS,
+    "FIRST_TOKEN_BOUNDS": FIRST_TOKEN_BOUNDS,
+    "POLICIES": dict.fromkeys(get_args(Policy), True),
+}

@@ -5,7 +5,8 @@ from itertools import accumulate, chain
 from typing import Any
 
 from tasks.eventlog import LARGE, Entry, Large, checksum, read_entry, unpack_block
-from tasks.pieces import PIECE, read_pieces
+from tasks.keys import PIECE
+from tasks.pieces import read_pieces
 from tasks.records import Job
 from tasks.store import Command, Store
 

@@ -6,8 +6,8 @@ import msgspec
 
 from tasks.engine import Role
 from tasks.errors import Refusal
+from tasks.keys import Policy
 from tasks.records import Alias, Model, Record
-from tasks.routing import Policy
 from tasks.store import Store, ms
 
 LONGEST_NAME = 256

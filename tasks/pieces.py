@@ -7,10 +7,9 @@ from typing import Any, Literal, NamedTuple
 
 import redis
 
+from tasks.keys import PIECE
 from tasks.store import Command, ScriptCall, Store, script_call
 
-# With Redis's own header, it fills an allocation of 64 KiB.
-PIECE = 65_500
 # What is being written expires this long after its last piece, unless a script takes it up.
 DRAFT_MS = 60_000
 _FIRST_TRIP, _LARGEST_TRIP = 4, 32

@@ -1,14 +1,14 @@
 """The records that scripts keep in Redis as JSON. Times are Redis's, and all are in milliseconds.
 
+Every field that a script uses is declared here, and a test holds the Lua to that.
 Lua takes null as true and writes an empty list as {}, so a field at its default is left out.
 """
 
-from typing import Literal, get_args
+from typing import Literal
 
 import msgspec
 
 from tasks.engine import Json, Role
-from tasks.routing import Policy
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
 Priority = Literal["interactive", "normal", "batch"]
@@ -18,7 +18,6 @@ Kind = Literal["request", "job", "batch"]
 STATUSES: tuple[Status, ...] = ("queued", "running", "completed", "failed", "cancelled", "expired")
 PRIORITIES: tuple[Priority, ...] = ("interactive", "normal", "batch")
 ROLES: tuple[Role, ...] = ("mixed", "prefill", "decode")
-POLICIES = get_args(Policy)
 # The owner of jobs sent with the admin key, or with none.
 DEFAULT_OWNER = "default"
 
@@ -54,7 +53,11 @@ class Attempt(Record):
     started: int
     reason: str  # why these nodes were chosen
     token: str | None = None
+    claim_by: int | None = None  # when it is taken back, unless all its legs are claimed
     claimed: int | None = None
+    prefill_claimed: int | None = None
+    on_failing_node: bool = False  # a trial of a node that had failed its check
+    sheltered: bool = False  # a batch's turn, which is not preempted
     first_token: int | None = None
     restarted: bool = False  # it started the answer over
     prefill: str | None = None
@@ -64,10 +67,23 @@ class Attempt(Record):
     handoff: str | None = None
     ended: int | None = None
     # The job's last status, or why it was interrupted: node_lost, engine_died, engine_error, stalled,
-    # unreachable, busy, out_of_quota, unclaimed, drained or preempted.
+    # unreachable, busy, out_of_quota, unclaimed, unplaced, drained or preempted.
     outcome: str | None = None
     detail: str | None = None
     culprit: str | None = None  # the prefill node's name, if that leg was the cause
+
+
+class Strike(Record):
+    """A fault that may have been the job's doing. lua/lib/attempts/blame.lua weighs them."""
+
+    attempt: int  # its number
+    nodes: list[str]  # the one that reported it, and of a split job perhaps the other
+    weight: float  # in attempts
+    unchecked: int | None = None  # how many of its nodes are still to be checked
+    checked_by: str | None = None  # the last that was
+    checks_due: int | None = None
+    passed: bool = False  # they all work
+    refusal: Failure | None = None  # the job's error if they do
 
 
 class Job(Record, kw_only=True):
@@ -98,33 +114,63 @@ class Job(Record, kw_only=True):
     webhook_url: str | None = None
     metadata: str | None = None  # JSON
     retry_of: str | None = None
-    seen: bool = False  # a client may hold part of the answer
+    client_has_output: bool = False  # so the answer cannot start over
     body_bytes: int = 0  # what it takes of the memory budget, apart from its answer
     reserved: int = 0  # for its answer, until it ends
     grown: int = 0  # what its answer takes while it runs, as last counted
 
-    # Set by scripts.
+    # Scripts set the rest. As it arrives:
     status: Status = "queued"
     seq: int = 0
     created: int = 0
-    queued: int = 0  # when it last began to wait
     deadline: int = 0
+    due: int | None = None  # when the sweep looks at it next
+    other_model: str | None = None  # to which its alias may move it
+    charged: int = 0  # tokens taken in advance from its key's allowance
+    watchers: list[str] = []  # the gateways that are sent its frames
+    unwatched: int | None = None  # when one last stopped
+    check_at: int | None = None  # when a plain request is cancelled, if no gateway follows it
+
+    # While it waits:
+    queued: int = 0  # since when
+    wait_until: int = 0
+    waited: int = 0  # in all
     why: str | None = None  # why it waits beside a free slot
+    held_since: int | None = None  # for a node that has its prompt cached
+    held_until: int | None = None  # after a fault; it takes no node before then
+    parked: int | None = None  # until then it is outside its lane
+    avoid: str | None = None  # the node that it last left
+    avoid_too: str | None = None  # that node's partner
+    avoid_until: int | None = None  # before then it does not return to `avoid`
+
+    # Its attempts:
     attempt: Attempt | None = None
     attempts: list[Attempt] = []  # the last 20 that have ended
+    attempts_made: int = 0
+    faults_in_all: int = 0
+    faults_in_row: int = 0  # since its last progress
+    strikes: list[Strike] = []  # likewise
+    suspect: bool = False  # it may be what kills nodes, and is on its last attempt
+    reached: int = 0  # its log's length when an attempt last made progress
+    repeats: bool = False  # its answer has started over
+    not_resumable: bool = False  # no other attempt could continue its answer
     weights: str | None = None  # that wrote its log
-    waited: int = 0
+    pieces: dict[str, int] = {}  # an attempt's token -> how many pieces of large entries it wrote
     first_token: int | None = None
     prefill_time: int = 0
+
+    # Once it has ended:
     ended: int | None = None
-    text_until: int | None = None
-    length: int = 0  # of its log, once ended
-    tail: str | None = None  # the checksum of its last entry, once ended
-    log_bytes: int = 0  # once ended; a guess until the log is packed
-    packed: bool = False
-    pieces: dict[str, int] = {}  # an attempt's token -> how many pieces of large entries it wrote
     usage: Usage | None = None
     error: Failure | None = None
+    bad_request: bool = False  # it failed on nodes that work
+    length: int = 0  # of its log
+    tail: str | None = None  # the checksum of the log's last entry
+    log_bytes: int = 0  # a guess until the log is packed
+    packed: bool = False
+    text_until: int | None = None
+    forget_at: int | None = None
+    unlisted: bool = False  # it has fallen off its history list
 
     @property
     def all_attempts(self) -> list[Attempt]:
@@ -190,6 +236,16 @@ class Readings(Record):
     gpus: list[Json] = []
 
 
+class Probe(Record):
+    """One that awaits its answer, with the clock's settings."""
+
+    id: str
+    sent: int
+    interval: int
+    failures: int
+    successes: int
+
+
 class Node(Record, kw_only=True):
     id: str
     spec: NodeSpec
@@ -198,13 +254,38 @@ class Node(Record, kw_only=True):
     up: bool = False  # its engine is ready
     note: str | None = None  # why it is not, or how far it has loaded
     limit: int | None = None  # below its slots while the engine has a queue of its own
+    tokens: int | None = None  # in its engine
+    revivals: int | None = None  # how often its engine has become ready
     paused: bool = False
+    drain: bool = False  # an operator asked for it
     draining: bool = False
     lost: int | None = None
+    replaces: str | None = None  # the missing node whose place it took
+
+    # For routing:
+    counted: int = 0  # slots that its models count
+    turn: int = 0  # for round_robin
+    tokens_computed: int = 0  # of prompts, for the prefix index
+    flushed: int | None = None  # that count when its cache was last emptied
+    suspect: str | None = None  # the suspect job that it runs
+
+    # Its health:
+    probe: Probe | None = None
+    probed: int | None = None
+    probe_interval: int | None = None
+    streak: int = 0  # probes in a row that disagree with its present health
     unhealthy: str | None = None  # why its probes fail
-    open_until: int | None = None
+    last_check: str | None = None  # its id
     failing: str | None = None  # how it failed its last check
+    failures_in_row: int = 0
+    first_failure_at: int | None = None
+    last_failure_at: int | None = None
+    open_until: int | None = None  # its breaker; half-open from then on
+    trials: int = 0  # successes since
+    busy_until: int | None = None  # its engine asked for a pause
+    busy_for: str | None = None  # the one key that the pause is for
     resting: str | None = None  # how its service said that the quota has run out
+    rest_until: int | None = None
 
     # Filled in by tasks.fleet.
     info: NodeInfo = msgspec.field(default_factory=NodeInfo)
@@ -272,17 +353,19 @@ class Model(Record):
     policies: dict[Role, str] = {}  # the operator's
     hint: str | None = None
     rules: Rules | None = None
+    in_force: dict[str, str] = {}  # the policy that follows from those, by role
     declared: bool = False
+    wait: int | None = None  # declared: how long a plain request may wait,
+    timeout: int | None = None  # live,
+    start: int | None = None  # and wait while no node serves
     why: str | None = None  # why jobs without a reason of their own wait beside a free slot
+    hold_ends: int | None = None  # when a wake-up is due for a job that is held for a warm node
+    chat_at: int | None = None  # the last interactive job, to the second
+    passed_over: int = 0  # jobs placed since a waiting batch had its turn
+    shares_alias: bool = False  # some of its jobs may be moved to another model
 
     def policy(self, role: Role = "mixed") -> str:
-        """The policy in force, as `policy_of` in lua/lib/pools.lua finds it."""
-        choices = (self.policies.get(role), getattr(self.rules, f"{role}_policy", None))
-        chosen = next((each for each in choices if each in POLICIES), None)
-        if role == "mixed":
-            return chosen or (self.hint if self.hint in POLICIES else None) or "cache_aware"
-        general = self.policy("mixed")
-        return chosen or ("least_loaded" if (role, general) == ("decode", "cache_aware") else general)
+        return self.in_force.get(role, "")
 
     @property
     def missing_role(self) -> Role | None:

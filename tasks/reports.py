@@ -22,7 +22,7 @@ class Report(Record):
     count: int
     first_ago: int | None = None  # milliseconds since the attempt's first token
     prompt_tokens: int | None = None
-    fragile: bool = False  # no other attempt could continue this answer
+    not_resumable: bool = False  # no other attempt could continue this answer
     restarted: bool = False  # the attempt emptied the log
     pieces: int = 0  # with stubs among its entries: how many pieces the attempt has written
     ending: Ending | None = None

@@ -3,13 +3,11 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
 from tasks.engine import EMBEDDINGS, Json
-
-Policy = Literal["cache_aware", "least_loaded", "power_of_two", "round_robin", "random", "blur"]
 
 BYTES_A_TOKEN = 4
 # Prefixes are hashed at lengths that grow by a quarter, so a 400 KB prompt has about 30.

@@ -1,25 +1,31 @@
-"""Puts the Lua together: the shared library, then the file of each state change.
+"""Bundles the Lua for Redis, which has no `require` of its own.
 
-Redis keeps it as a function library, so the shared part is set up once. As a plain script it is set up on
-every call, which costs more than most state changes; that is only for a Redis that refuses functions.
+Redis keeps the bundle as a function library, so modules are set up once. A plain script sets them up on every
+call, which costs more than most verbs do; that is only for a Redis that refuses functions.
 """
 
 import hashlib
+import re
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-_FOLDER = Path(__file__).with_name("lua")
-# In order: each file uses only those before it. Lua allows them 200 top-level locals in all.
-_LIBRARY = (
-    *("base", "notify", "pools", "breaker", "waiting", "limits", "slots", "accounting"),
-    *("text", "holdings", "history"),
-    *("ending", "blame", "interrupting", "aliases", "missing", "webhooks"),
-    *("affinity", "eligibility", "policies", "choose", "sharing", "dispatch"),
-    *("membership", "sweep", "watching", "commit"),
-)
-# Every script runs on a full Redis, which thus takes heartbeats, tokens and finishes. It refuses a new body.
+from tasks.keys import SHARED_CONSTANTS
+
+FOLDER = Path(__file__).with_name("lua")
+REQUIRE = re.compile(r"^local \w+ = require '([\w.]+)'$", re.MULTILINE)
+
+# Every verb runs on a full Redis, which thus takes heartbeats, tokens and finishes. It refuses a new body.
 _FLAG = "allow-oom"
+# While a library loads, Lua's own functions are out of reach, so a module is set up when first needed.
+_LOADER = """local sources, loaded = {}, {}
+local function require(name)
+  loaded[name] = loaded[name] or sources[name]()
+  return loaded[name]
+end
+local function run(verb, argv) return require('script').run(require(verb), argv) end
+"""
 
 
 class Script(NamedTuple):
@@ -28,40 +34,59 @@ class Script(NamedTuple):
 
 
 class Scripts:
-    def __init__(self, shared: str, bodies: dict[str, str]) -> None:
-        self.shared, self.bodies = shared, bodies
+    def __init__(self, modules: dict[str, str]) -> None:
+        """By the names that `require` takes. Those of verbs start with "verbs."."""
+        self.modules = modules
         self._plain: dict[str, Script] = {}
-        mains = "".join(f"function mains.{name}()\n{body}\nend\n" for name, body in bodies.items())
         # Named by its content, so that two releases can share a Redis during an upgrade.
-        self._name = f"inferq_{_sha(shared + mains)[:12]}"
-        # While a library loads, Lua's own functions are out of reach, so the first call does the set-up.
-        parts = [
-            f"#!lua name={self._name}\nlocal run, mains\nlocal function set_up()\n{shared}\n",
-            f"run, mains = run_script, {{}}\n{mains}end\n",
-        ]
-        for name in bodies:
-            parts.append(
-                f"redis.register_function{{function_name = '{self.function(name)}', flags = {{'{_FLAG}'}},\n"
-                "  callback = function(_, given)\n"
-                f"    if not run then set_up() end\n    return run(mains.{name}, given)\n  end}}\n"
-            )
-        self.source = "".join(parts)
+        self._name = f"inferq_{_sha(repr(modules))[:12]}"
+        verbs = [name.removeprefix("verbs.") for name in modules if name.startswith("verbs.")]
+        self.source = self._bundle(f"name={self._name}", modules) + "".join(
+            f"redis.register_function{{function_name = '{self.function(verb)}', flags = {{'{_FLAG}'}},\n"
+            f"  callback = function(_, argv) return run('verbs.{verb}', argv) end}}\n"
+            for verb in verbs
+        )
 
-    def function(self, name: str) -> str:
-        return f"{self._name}_{name}"
+    def function(self, verb: str) -> str:
+        return f"{self._name}_{verb}"
 
-    def plain(self, name: str) -> Script:
-        if name not in self._plain:
-            main = f"function()\n{self.bodies[name]}\nend"
-            source = f"#!lua flags={_FLAG}\n{self.shared}\nreturn run_script({main}, ARGV)\n"
-            self._plain[name] = Script(source, _sha(source))
-        return self._plain[name]
+    def plain(self, verb: str) -> Script:
+        if verb not in self._plain:
+            needed = self._with_imports(["script", f"verbs.{verb}"])
+            source = self._bundle(f"flags={_FLAG}", needed) + f"return run('verbs.{verb}', ARGV)\n"
+            self._plain[verb] = Script(source, _sha(source))
+        return self._plain[verb]
+
+    def _with_imports(self, names: list[str]) -> list[str]:
+        for name in names:
+            names += [each for each in REQUIRE.findall(self.modules[name]) if each not in {*names, "bundle"}]
+        return names
+
+    def _bundle(self, options: str, names: Iterable[str]) -> str:
+        """The module `bundle` tells on which line each file starts, so that an error can name its own."""
+        source, files = f"#!lua {options}\n{_LOADER}", []
+        for name in names:
+            source += f"sources['{name}'] = function()\n"
+            files.append((f"{name.replace('.', '/')}.lua", source.count("\n") + 1))
+            source += f"{self.modules[name]}\nend\n"
+        return f"{source}sources.bundle = function() return {_literal({'files': files})} end\n"
 
 
 @cache
 def scripts() -> Scripts:
-    shared = "\n".join((_FOLDER / "lib" / f"{part}.lua").read_text() for part in _LIBRARY)
-    return Scripts(shared, {path.stem: path.read_text() for path in sorted(_FOLDER.glob("*.lua"))})
+    modules = {"constants": f"return {_literal(SHARED_CONSTANTS)}"}
+    for path in sorted(FOLDER.rglob("*.lua")):
+        name = ".".join(path.relative_to(FOLDER).with_suffix("").parts)
+        modules[name.removeprefix("lib.")] = path.read_text()
+    return Scripts(modules)
+
+
+def _literal(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{name} = {_literal(each)}" for name, each in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "{" + ", ".join(map(_literal, value)) + "}"
+    return "true" if value is True else repr(value)
 
 
 def _sha(text: str) -> str:

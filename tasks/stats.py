@@ -4,12 +4,11 @@ from dataclasses import dataclass, field, fields
 
 from tasks.engine import Role
 from tasks.jobs import get_jobs
+from tasks.keys import FIRST_TOKEN_BOUNDS
 from tasks.models import list_models
 from tasks.records import Model, Node
 from tasks.store import Store
 
-# The upper ends, in milliseconds, of the first-token histogram in lua/lib/accounting.lua.
-FIRST_TOKEN_BOUNDS = (5, 10, 25, 50, 100, 250, 500, 1000, 2000, 5000, 10000, 30000, 60000, 300000)
 COUNTS = (
     *("waiters", "most_waiters", "acquires", "releases", "timeouts"),
     *("reclaims", "rejections", "interruptions", "preemptions"),

@@ -54,7 +54,7 @@ class Store:
         self._turns = Turns(POOL_SIZE)
         self._bulk_turns = Turns(1)
         self._failed_at = 0.0
-        self._exchange = Exchange(self.prefix)
+        self.exchange = Exchange(self.prefix)
         # Whether the last exchange met an outage.
         self.away = False
 
@@ -94,11 +94,11 @@ class Store:
         connection = unchecked_connection(self._pool)
         try:
             try:
-                return self._exchange(connection, commands)
+                return self.exchange(connection, commands)
             except redis.ConnectionError:
                 # Redis may have closed this connection while it was idle, which is no outage.
                 connection.disconnect()
-                return self._exchange(connection, commands)
+                return self.exchange(connection, commands)
         except BaseException as error:
             # Replies may be left unread, or this server may have become a replica.
             if isinstance(error, OUTAGES) or not isinstance(error, redis.ResponseError):

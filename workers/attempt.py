@@ -133,7 +133,7 @@ class Attempt:
         transcript = outbox.transcript = Transcript(
             job, body, lines, hold_tools=self._settings.hold_tool_calls, most_bytes=most_bytes
         )
-        outbox.watched = job.seen or job.kind == "job"
+        outbox.watched = job.client_has_output or job.kind == "job"
         if resume := chosen.call.resume:
             transcript.carry_on(resume, body.get("stop"), from_text=chosen.mode == "text")
         if chosen.spent:

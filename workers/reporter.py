@@ -220,7 +220,7 @@ def _report(outbox: Outbox, most_lines: int, most_bytes: int) -> tuple[Report, l
         lines, size = _fitting(outbox, report, lines, most_bytes)
     report.count = len(lines)
     if transcript:
-        report.prompt_tokens, report.fragile = transcript.prompt_tokens, transcript.fragile
+        report.prompt_tokens, report.not_resumable = transcript.prompt_tokens, transcript.not_resumable
     if outbox.first_token is not None:
         report.first_ago = ms(time.monotonic() - outbox.first_token)
     if not transcript or start + len(lines) >= len(transcript.lines):

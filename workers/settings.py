@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tasks.engine import Role
-from tasks.routing import Policy
+from tasks.keys import Policy
 from tasks.settings import setting
 
 FIRST_TOKEN_TIMEOUT, STALL_TIMEOUT = 120.0, 60.0

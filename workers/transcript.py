@@ -31,7 +31,7 @@ class Transcript:
         self, job: Job, body: Json, lines: list[bytes], *, hold_tools: bool, most_bytes: int
     ) -> None:
         self.lines = lines
-        self.fragile = not can_be_continued(job.endpoint, body)
+        self.not_resumable = not can_be_continued(job.endpoint, body)
         self.started = False  # this attempt has had a token
         self.stopped = False  # a stop string crossed the seam, so the rest is not wanted
         self.idled = False  # the last output only kept the connection alive
@@ -161,7 +161,7 @@ class Transcript:
             return bool(text_of(choice))
         if self._hold_tools and delta.get("tool_calls"):
             self._in_tool_call = True
-        self.fragile |= not self._in_tool_call
+        self.not_resumable |= not self._in_tool_call
         self._showed_reasoning |= not delta.get("tool_calls")
         return True
 

@@ -7,7 +7,8 @@ import gevent
 import redis
 
 from tasks.eventlog import START, checksum, split_large
-from tasks.pieces import PIECE, Piece, cut, write_pieces
+from tasks.keys import PIECE
+from tasks.pieces import Piece, cut, write_pieces
 from tasks.store import OUTAGES, Store
 
 _RETRY = 0.1

@@ -189,7 +189,9 @@ class Follower:
         self._mailbox.missed = False
         # From the last entry that we have, to see that it is still there.
         start = max(0, self.offset - 1)
-        call = script_call("read", job=self.job.id, gateway=hub.id, seen=self._live, linger=self._read_ended)
+        call = script_call(
+            "read", job=self.job.id, gateway=hub.id, streaming=self._live, linger=self._read_ended
+        )
         try:
             if hub.store.away:
                 raise redis.ConnectionError

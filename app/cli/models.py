@@ -11,9 +11,9 @@ from app.scaling import models
 from app.scaling.declaration import parse_spec
 from app.scaling.status import describe_models
 from tasks.engine import Role
+from tasks.keys import Policy
 from tasks.models import list_aliases, set_alias
 from tasks.records import ROLES, Alias
-from tasks.routing import Policy
 from tasks.settings import RedisSettings
 from tasks.store import open_store
 

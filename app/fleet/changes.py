@@ -11,9 +11,9 @@ from app.intake.bodies import invalid
 from tasks import bridged, fleet
 from tasks.bridged import BridgedEngine, plain_url
 from tasks.errors import Refusal, SetupError
+from tasks.keys import Policy
 from tasks.labels import check_labels
 from tasks.models import check_name
-from tasks.routing import Policy
 from tasks.store import Store
 
 MOST_ENGINES = 4096

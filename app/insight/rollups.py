@@ -14,7 +14,8 @@ from msgspec import Struct
 
 from app.insight.status import by_model
 from tasks.fleet import list_nodes
-from tasks.stats import FIRST_TOKEN_BOUNDS, ModelStats, Slots, count_slots, model_stats
+from tasks.keys import FIRST_TOKEN_BOUNDS
+from tasks.stats import ModelStats, Slots, count_slots, model_stats
 from tasks.store import Store
 
 # Part of the key. Rollups of another version are left to expire, since they are only a day's charts.

@@ -81,7 +81,7 @@ class Intake:
             grace=ms(settings.gateway_grace),
             max_attempts=settings.max_attempts,
             stream=facts.stream,
-            seen=plain and facts.stream,
+            client_has_output=plain and facts.stream,
             include_usage=facts.include_usage,
             headers=order.headers or None,
             limits=caller.key.limits if caller.key else None,

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 
 from tasks.durability import Level
-from tasks.routing import Policy
+from tasks.keys import Policy
 from tasks.settings import setting
 
 

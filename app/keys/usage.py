@@ -10,9 +10,9 @@ import msgspec
 from app.batches.spreadsheet import defuse
 from app.intake.bodies import invalid
 from app.keys.book import list_keys
+from tasks.keys import USAGE_DAYS
 from tasks.store import Store
 
-KEPT_DAYS = 400  # USAGE_DAYS in tasks/lua/lib/accounting.lua
 USUAL_DAYS = 30
 _EPOCH = date(1970, 1, 1)
 _DAY_MS = 86_400_000
@@ -45,7 +45,7 @@ def usage_rows(
     if start and end and start > end:
         raise invalid("start", "`start` must not be after `end`.")
     names = {each.id: each.name for each in list_keys(store)}
-    days = range(max(first, today - KEPT_DAYS), min(last, today) + 1)
+    days = range(max(first, today - USAGE_DAYS), min(last, today) + 1)
     return (row for day in days for row in _rows_of(store, day, names) if key in (None, row.key))
 
 

@@ -17,8 +17,8 @@ from tasks import models
 from tasks.engine import Role
 from tasks.errors import Refusal
 from tasks.jobs import unknown_model
+from tasks.keys import Policy
 from tasks.records import ROLES
-from tasks.routing import Policy
 from tasks.store import Store
 
 MOST_MODELS = 500

@@ -1,14 +1,13 @@
 """Drives the Lua scripts on a real Redis, playing the gateway and the nodes.
 
-Two lines of the scripts are swapped, so that a test sets the time and the random numbers repeat.
+The test sets the time, and the random numbers repeat.
 """
 
 import itertools
 import json
+import random
 import time
 from contextlib import contextmanager
-from functools import cache
-from unittest import mock
 
 import msgspec
 
@@ -16,7 +15,7 @@ from app.intake.callers import Caller
 from app.intake.intake import Intake, Order
 from app.intake.rules import store_rules
 from app.intake.settings import QueueSettings
-from tasks import jobs, scripts, stats
+from tasks import jobs, stats
 from tasks.apikeys import ApiKey
 from tasks.engine import CHAT, COMPLETIONS
 from tasks.eventlog import CHUNK, START, write_entry
@@ -25,26 +24,16 @@ from tasks.reports import Ending, Orders, Report
 from tasks.routing import tier
 from tasks.store import result_of, script_call
 
-SWAPS = {
-    "local time = call('TIME')": "local time = {0, call('GET', P .. 'test:now') * 1000}",
-    "math.randomseed(": "nonce = redis.sha1hex(call('INCR', P .. 'test:nonce'))\nmath.randomseed(",
-}
 BEAT = 500
-
-
-@cache
-def steered():
-    source = scripts.scripts().shared
-    for line, replacement in SWAPS.items():
-        assert source.count(line) == 1
-        source = source.replace(line, replacement)
-    return scripts.Scripts(source, scripts.scripts().bodies)
 
 
 @contextmanager
 def open_rig(store):
-    with mock.patch("tasks.exchange.scripts", steered):
+    usual = store.exchange.stamp
+    try:
         yield Rig(store)
+    finally:
+        store.exchange.stamp = usual
 
 
 class Rig:
@@ -54,7 +43,8 @@ class Rig:
         self.silent = set()
         self._numbers = itertools.count(1)
         self.now = int(time.time() * 1000)
-        self.jump(0)
+        nonces = random.Random(0)
+        store.exchange.stamp = lambda: (nonces.randbytes(8).hex(), self.now)
         self.configure()
 
     def configure(self, **settings):
@@ -64,7 +54,6 @@ class Rig:
     def jump(self, seconds):
         """Time passes with no script run at all, as when Redis is away."""
         self.now += round(seconds * 1000)
-        self.redis.set(self.store.key("test", "now"), self.now)
 
     def advance(self, seconds):
         """Time passes while the clock sweeps and the nodes that are not silent beat."""

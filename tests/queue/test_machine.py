@@ -3,37 +3,28 @@
 import json
 import secrets
 from contextlib import ExitStack, suppress
+from typing import get_args
 
+import msgspec
 from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
 from tasks import jobs, models, stats
 from tasks.errors import Refusal
-from tasks.records import PRIORITIES, STATUSES
+from tasks.keys import Policy
+from tasks.records import PRIORITIES, STATUSES, Job, Model, Node
 from tasks.settings import RedisSettings
 from tasks.store import Store, script_call
+from tests.queue.faulty import dispatch_with_error
 from tests.queue.rig import open_rig
 
-POLICIES = ["cache_aware", "least_loaded", "power_of_two", "round_robin", "random", "blur"]
 OUTCOMES = [
     *("completed", "failed", "engine_died", "engine_error", "stalled"),
     *("busy", "out_of_quota", "unreachable", "drained"),
 ]
 # What an idle cluster may keep without an expiry: counts, and what is known of its models.
-LASTING = {
-    "layout",
-    "seq",
-    "pulse",
-    "stats",
-    "events",
-    "models",
-    "totals",
-    "rules",
-    "missing",
-    "aliases",
-    "test",
-}
+LASTING = {"layout", "seq", "pulse", "stats", "events", "models", "totals", "rules", "missing", "aliases"}
 
 picks = st.integers(0, 99)
 node_shapes = st.fixed_dictionaries(
@@ -46,6 +37,15 @@ node_shapes = st.fixed_dictionaries(
     },
     optional={"kv_blocks": st.integers(40, 400)},
 )
+
+
+def assert_declared(stored, record):
+    if isinstance(record, msgspec.Struct):
+        for name, value in stored.items():
+            assert_declared(value, getattr(record, name))
+    elif isinstance(record, list):
+        for value, item in zip(stored, record, strict=True):
+            assert_declared(value, item)
 
 
 class Queue(RuleBasedStateMachine):
@@ -71,7 +71,7 @@ class Queue(RuleBasedStateMachine):
         return self.rig.nodes[pick % len(self.rig.nodes)]
 
     @initialize(
-        policy=st.sampled_from(POLICIES),
+        policy=st.sampled_from(get_args(Policy)),
         share=st.sampled_from([1.0, 0.5]),
         first=st.lists(node_shapes, min_size=1, max_size=4),
     )
@@ -164,6 +164,14 @@ class Queue(RuleBasedStateMachine):
         else:
             self.send(script_call("steer", node=node, paused=what == "pause", drain=what == "drain"))
 
+    @rule(shape=node_shapes, step=st.integers(1, 120))
+    def join_with_an_error_in_dispatch(self, shape, step):
+        self.joined += 1
+        name = self.rig.node(f"n{self.joined}", block_size=16, forget=8000, up=False, **shape)
+        # Ending a job is not undone, and placing one ends it only for a quota.
+        if not any("resting" in node for node in self.nodes()):
+            dispatch_with_error(self.rig, name, step)
+
     @rule(seconds=st.sampled_from([0.3, 1, 3.5]), away=st.sampled_from([0, 0, 20]))
     def wait(self, seconds, away):
         self.rig.jump(away)
@@ -188,6 +196,24 @@ class Queue(RuleBasedStateMachine):
         assert held == expected
         assert counts["acquires"] - counts["releases"] == len(held)
         assert all(len(self.rig.live(node["id"])) <= node["spec"]["slots"] for node in self.nodes())
+
+    @invariant()
+    def every_stored_field_is_declared(self):
+        redis, key = self.store.redis, self.store.key
+        stored = {
+            Job: filter(None, redis.mget([key("job", each) for each in ["none", *self.submitted]])),
+            Node: redis.hvals(key("nodes")),
+            Model: redis.hvals(key("models")),
+        }
+        for kind, texts in stored.items():
+            for text in texts:
+                assert_declared(json.loads(text), msgspec.json.decode(text, type=kind))
+
+    @invariant()
+    def a_waiting_job_is_in_its_lane_or_parked(self):
+        lanes = self.store.redis.keys(self.store.key("wait", "*"))
+        in_lanes = {each.decode() for lane in lanes for each in self.store.redis.zrange(lane, 0, -1)}
+        assert in_lanes == {job.id for job in self.known_jobs() if job.status == "queued" and not job.parked}
 
     @invariant()
     def each_job_ends_exactly_once(self):

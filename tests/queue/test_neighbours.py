@@ -64,7 +64,7 @@ def test_a_job_that_cannot_be_placed_for_an_error_loses_no_slot_and_stops_no_oth
     models.declare_model(rig.store, "m", "{}")
     first, damaged, last = (rig.submit() for _ in range(3))
     key = rig.store.key("job", damaged)
-    rig.redis.set(key, json.dumps(json.loads(rig.redis.get(key)) | {"held_until": "never"}))
+    rig.redis.set(key, json.dumps(json.loads(rig.redis.get(key)) | {"prefix": ":"}))
     rig.node("a", slots=3)
     assert [rig.where(each) for each in (first, damaged, last)] == ["a", None, "a"]
     assert (sorted(rig.live("a")), rig.why(damaged)) == ([first, last], "error")

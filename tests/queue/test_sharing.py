@@ -49,7 +49,7 @@ def test_an_interactive_request_takes_a_batch_jobs_slot(rig):
 def test_a_watched_answer_that_cannot_be_continued_is_not_preempted(rig):
     rig.node("a")
     batch = rig.submit(kind="request", priority="batch", body={"stream": True})
-    rig.report(batch, 1, fragile=True)
+    rig.report(batch, 1, not_resumable=True)
     assert rig.where(rig.submit(kind="request")) is None
 
 

@@ -1,6 +1,8 @@
 -- Keeps a receiver that hangs from taking every thread. A delivery needs a place in three groups of its key's:
 -- those to its URL (less the query), those to its host, and all. app/webhooks lists the keys.
 
+local constants = require 'constants'
+
 local webhooks = {}
 
 -- `share` of the threads may deliver for a group, and `slow_share` after one of its deliveries was slow.
@@ -14,7 +16,10 @@ function webhooks.groups(event)
   }
 end
 
-function webhooks.save_pending(subject, event)
-  call('SET', P .. 'webhook:' .. subject, cjson.encode(event), 'PXAT', event.due + max(event.keep, DAY))
-  call('ZADD', P .. 'webhooks:due', event.due, subject)
+function webhooks.save_pending(ctx, subject, event)
+  local expiry = event.due + math.max(event.keep, constants.DAY)
+  ctx.call('SET', ctx.prefix .. 'webhook:' .. subject, cjson.encode(event), 'PXAT', expiry)
+  ctx.call('ZADD', ctx.prefix .. 'webhooks:due', event.due, subject)
 end
+
+return webhooks

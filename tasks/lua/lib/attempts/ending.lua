@@ -1,0 +1,48 @@
+-- How a job ends.
+
+local history = require 'queue.history'
+local lanes = require 'queue.lanes'
+local limits = require 'queue.limits'
+local messages = require 'messages'
+local slots = require 'attempts.slots'
+local text = require 'queue.text'
+local totals = require 'queue.totals'
+
+local ending = {}
+
+-- Only what its client must be told.
+function ending.mark_ended(ctx, job, status, failure)
+  job.status, job.ended, job.error, job.length = status, ctx.now, failure, job.length or 0
+  job.text_until, job.forget_at = ctx.now + job.keep, ctx.now + job.keep
+  job.prefix, job.headers, job.check_at, job.strikes = nil, nil, nil, nil
+  ctx.changed_jobs[job.id], ctx.ended_jobs[job.id] = true, true
+end
+
+-- `reporter` is the node that reports the end, and so need not be told of it.
+function ending.finish(ctx, job, status, failure, reporter)
+  text.close(ctx, job)
+  if not job.usage and job.length > 0 then
+    job.usage = {prompt_tokens = job.prompt_tokens, completion_tokens = job.length, estimated = true}
+  end
+  if job.attempt then
+    slots.release(ctx, job, status, failure and failure.code, reporter)
+  elseif job.status == 'queued' then
+    lanes.dequeue(ctx, job)
+    -- It may have been keeping a node for itself.
+    ctx.to_dispatch[job.model] = true
+  end
+  ending.mark_ended(ctx, job, status, failure)
+  limits.settle(ctx, job, totals.add_end(ctx, job))
+  history.remember(ctx, job)
+  if job.group then
+    ctx.call('RPUSH', ctx.prefix .. 'done:' .. job.group, job.id)
+    ctx.call('PEXPIRE', ctx.prefix .. 'done:' .. job.group, job.keep)
+  end
+  if job.webhook_url then messages.add_chore(ctx, 'deliver_job_webhook', {job_id = job.id}) end
+end
+
+function ending.cancel(ctx, job, reason)
+  ending.finish(ctx, job, 'cancelled', {status = 499, code = 'job_cancelled', message = reason})
+end
+
+return ending

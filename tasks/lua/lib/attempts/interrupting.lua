@@ -1,0 +1,79 @@
+-- The one way in which an attempt ends without its job: the job goes back to the front of its queue.
+
+local blame = require 'attempts.blame'
+local breaker = require 'nodes.breaker'
+local context = require 'context'
+local lanes = require 'queue.lanes'
+local load = require 'nodes.load'
+local records = require 'records'
+local slots = require 'attempts.slots'
+local text = require 'queue.text'
+
+local interrupting = {}
+
+-- A job that was turned away is still waiting, so its wait does not start afresh.
+local TURNED_AWAY = {busy = true, out_of_quota = true, unreachable = true}
+
+-- `cause` is {outcome, detail, error?}, and `node_id` the node at fault, or the one that hands the job back.
+function interrupting.interrupt(ctx, job, cause, node_id, reporter)
+  local attempt, outcome = job.attempt, cause.outcome
+  local claimed = attempt.claimed
+  if attempt.prefill ~= nil and node_id == attempt.prefill then
+    claimed, attempt.culprit = attempt.prefill_claimed, attempt.prefill_name
+  end
+  local length = text.log_length(ctx, job)
+  local progressed = length > (job.reached or 0) and not job.repeats
+  if progressed then
+    job.reached = length
+    blame.progress(job)
+  end
+  if progressed or not (TURNED_AWAY[outcome] or attempt.on_failing_node) then job.wait_until = ctx.now + job.wait end
+  if outcome ~= 'preempted' then job.avoid, job.avoid_too, job.avoid_until = node_id, nil, nil end
+  slots.release(ctx, job, outcome, cause.detail, reporter)
+  lanes.enqueue(ctx, job)
+  if claimed and blame.FAULTS[outcome] then blame.fault(ctx, job, attempt, node_id, progressed, cause.error) end
+  if not job.ended then context.count(ctx, outcome == 'preempted' and 'preemptions' or 'interruptions') end
+end
+
+function interrupting.preempt(ctx, job, detail)
+  interrupting.interrupt(ctx, job, {outcome = 'preempted', detail = detail}, job.attempt.node)
+end
+
+-- A node reports that it could not finish its leg.
+function interrupting.hand_back(ctx, job, node, cause)
+  local outcome, attempt, at_fault = cause.outcome, job.attempt, node.id
+  local refused_before = job.attempts and job.attempts[#job.attempts].outcome == 'busy' and job.avoid == node.id
+  if outcome == 'busy' and not refused_before then
+    breaker.back_off(ctx, node, job.owner, cause.pause)
+  elseif outcome == 'out_of_quota' then
+    breaker.rest(ctx, node, cause.detail)
+  elseif outcome == 'unreachable' then
+    -- Until a heartbeat says otherwise, so that no job comes straight back to a dead engine.
+    node.up, ctx.changed_nodes[node.id] = nil, true
+  elseif outcome == 'stalled' and attempt.prefill and not (attempt.handed_off or attempt.first_token) then
+    -- The decode leg can do nothing until the prefill leg is done.
+    at_fault = attempt.prefill
+  end
+  interrupting.interrupt(ctx, job, cause, at_fault, node.id)
+  -- The same job refused again says nothing new of the node, so only the job waits.
+  if outcome == 'busy' and refused_before then job.avoid_until = ctx.now + cause.pause end
+end
+
+-- Interrupts up to `most` of a node's attempts, and returns how many.
+function interrupting.vacate(ctx, node, cause, most)
+  local key = ctx.prefix .. 'live:' .. node.id
+  local ids = ctx.call('HKEYS', key)
+  for i = 1, math.min(#ids, most) do
+    local job = records.job(ctx, ids[i])
+    if job and job.attempt then
+      interrupting.interrupt(ctx, job, cause, node.id)
+    else
+      -- Only a Redis that evicts loses a running job's record.
+      ctx.call('HDEL', key, ids[i])
+      load.changed(ctx, node.id)
+    end
+  end
+  return math.min(#ids, most)
+end
+
+return interrupting

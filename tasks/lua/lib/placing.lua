@@ -1,0 +1,80 @@
+-- Places one waiting job, or records why it waits. An error here costs that job some time, and no other anything.
+
+local batch_share = require 'routing.batch_share'
+local choose = require 'routing.choose'
+local ending = require 'attempts.ending'
+local errors = require 'errors'
+local lanes = require 'queue.lanes'
+local load = require 'nodes.load'
+local messages = require 'messages'
+local pools = require 'nodes.pools'
+local records = require 'records'
+local slots = require 'attempts.slots'
+
+local placing = {}
+
+placing.MOST_PREEMPTED = 4
+
+-- Of a lane's jobs that pause after a fault, so many keep their place, ready for any other node.
+local PAUSED_IN_LANE = 4
+local SET_ASIDE = 5000
+
+local function find_nodes(ctx, job, model, holds)
+  local choice, why = choose.nodes(ctx, job, model, holds)
+  for _ = 1, job.priority == 'interactive' and placing.MOST_PREEMPTED or 0 do
+    if choice or why == 'affinity' or ctx.now < (job.held_until or 0) then break end
+    if not batch_share.give_way(ctx, model, job) then break end
+    choice, why = choose.nodes(ctx, job, model, holds)
+  end
+  return choice, why
+end
+
+-- A client that is waiting is told at once if every node's quota has run out.
+local function refuse_for_quota(ctx, job, model)
+  local node = pools.candidates(ctx, model, 'mixed')[1]
+  if job.kind == 'request' and node and load.is_resting(ctx, node) and not pools.in_service(ctx, model.id) then
+    ending.finish(ctx, job, 'failed', {status = 429, code = 'insufficient_quota', message = node.resting})
+  end
+end
+
+local function place(ctx, job, model, holds, ahead)
+  local choice, why = find_nodes(ctx, job, model, holds)
+  if choice then
+    slots.assign(ctx, job, model, choice)
+    return batch_share.count_turn(ctx, job, model)
+  end
+  if why ~= 'full' and job.why ~= why then job.why, ctx.changed_jobs[job.id] = why, true end
+  if why == 'pause' and ahead >= PAUSED_IN_LANE then
+    lanes.park(ctx, job, ctx.now < (job.held_until or 0) and job.held_until or job.avoid_until)
+  elseif why == 'quota' then
+    refuse_for_quota(ctx, job, model)
+  end
+end
+
+local function set_aside(ctx, job, problem)
+  if job.attempt then slots.release(ctx, job, 'unplaced', problem) end
+  lanes.enqueue(ctx, job)
+  lanes.park(ctx, job, ctx.now + SET_ASIDE)
+  if job.why ~= 'error' then messages.fleet_event(ctx, 'error', job.id, 'it could not be placed: ' .. problem) end
+  job.why = 'error'
+end
+
+-- After an error, frees whatever the jobs in hand had taken, and has them wait for a while.
+function placing.recover(ctx, problem)
+  for id in pairs(ctx.in_hand) do
+    local job = records.job(ctx, id)
+    if not job.ended then errors.catch(function() set_aside(ctx, job, problem) end) end
+  end
+  ctx.in_hand = {}
+end
+
+-- Returns whether the job has left its lane. `ahead` is how many of that lane were passed over.
+function placing.place(ctx, job, model, holds, ahead)
+  ctx.in_hand[job.id] = true
+  local fine, problem = errors.catch(function() place(ctx, job, model, holds, ahead) end)
+  if not fine then placing.recover(ctx, problem) end
+  ctx.in_hand[job.id] = nil
+  return job.status ~= 'queued' or job.parked
+end
+
+return placing

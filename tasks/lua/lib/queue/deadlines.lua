@@ -1,0 +1,20 @@
+-- When the sweep must next look at a job.
+
+local history = require 'queue.history'
+
+local deadlines = {}
+
+local NEVER = 9e13
+
+-- A limit that nobody chose bounds only the waiting. Silence is bounded by the worker.
+function deadlines.final(job)
+  return job.no_deadline and NEVER or job.deadline
+end
+
+function deadlines.next_due(job)
+  if job.ended then return history.holds_text(job) and job.text_until or job.forget_at end
+  local next_step = job.attempt and (job.attempt.claim_by or NEVER) or math.min(job.wait_until, job.parked or NEVER)
+  return math.min(deadlines.final(job), next_step, job.check_at or NEVER)
+end
+
+return deadlines

@@ -1,0 +1,61 @@
+-- How much of Redis's memory each key's jobs hold, for tasks/redis/memory_limit.py.
+-- A job without `body_bytes` is not counted.
+
+local text = require 'queue.text'
+
+local holdings = {}
+
+-- Text that expires at about the same time is counted in one hash, which expires with it.
+local STEPS_A_RETENTION = 16
+
+local function holder(job)
+  return job.kind .. ':' .. job.owner
+end
+
+local function add_open(ctx, field, bytes)
+  local key = ctx.prefix .. 'held'
+  if ctx.call('HINCRBY', key, field, bytes) <= 0 then ctx.call('HDEL', key, field) end
+end
+
+-- As a job arrives: its body, and room for its answer.
+function holdings.open(ctx, job)
+  if not job.reserved then return end
+  add_open(ctx, holder(job), job.body_bytes + job.reserved)
+  add_open(ctx, 'reserved', job.reserved)
+end
+
+-- Now and then while it runs, with what its log takes so far.
+function holdings.grow(ctx, job, log_bytes)
+  if not job.reserved then return end
+  local bytes = log_bytes + text.answer_bytes(job)
+  add_open(ctx, holder(job), bytes - (job.grown or 0))
+  job.grown, ctx.changed_jobs[job.id] = bytes, true
+end
+
+function holdings.close(ctx, job)
+  if not job.reserved then return end
+  add_open(ctx, holder(job), -job.body_bytes - job.reserved - (job.grown or 0))
+  add_open(ctx, 'reserved', -job.reserved)
+  job.reserved, job.grown = nil, nil
+end
+
+-- Counts an ended job's text until `text_until`, or with a `sign` of -1 takes that back.
+function holdings.keep(ctx, job, sign)
+  if not job.body_bytes then return end
+  local step = 2 ^ math.ceil(math.log(job.keep / STEPS_A_RETENTION) / math.log(2))
+  local ends, index = math.ceil(job.text_until / step) * step, ctx.prefix .. 'kept'
+  local key, bytes = string.format('%s:%.0f', index, ends), sign * (job.body_bytes + text.answer_bytes(job))
+  if ctx.call('HINCRBY', key, holder(job), bytes) ~= bytes then return end
+  ctx.call('PEXPIRE', key, ends - ctx.now)
+  ctx.call('ZREMRANGEBYSCORE', index, '-inf', ctx.now)
+  ctx.call('ZADD', index, ends, key)
+  ctx.call('PEXPIRE', index, math.max(ends - ctx.now, ctx.call('PTTL', index)))
+end
+
+-- A job whose record was lost is never closed. With no job left, nothing can be held.
+function holdings.mend(ctx)
+  local stats = ctx.call('HMGET', ctx.prefix .. 'stats', 'waiters', 'acquires', 'releases')
+  if tonumber(stats[1] or 0) == 0 and stats[2] == stats[3] then ctx.call('DEL', ctx.prefix .. 'held') end
+end
+
+return holdings

@@ -1,0 +1,86 @@
+-- The waiting jobs of a model. In each class, lanes take turns; in a lane, jobs keep their order of arrival.
+
+local context = require 'context'
+
+local lanes = {}
+
+lanes.CLASSES = {'interactive', 'normal', 'batch'}
+
+-- A lane is a key's jobs. Endpoints that only some nodes serve get their own, and so block no others.
+local function lane_of(job)
+  local common = job.endpoint == '/v1/chat/completions' or job.endpoint == '/v1/completions'
+  return common and job.owner or job.owner .. job.endpoint
+end
+
+-- The lanes of a class, in the order of their turns.
+function lanes.turns_key(ctx, model_id, class)
+  return ctx.prefix .. 'turns:' .. class .. ':' .. model_id
+end
+
+function lanes.key(ctx, model_id, class, lane)
+  return ctx.prefix .. 'wait:' .. class .. ':' .. lane .. ':' .. model_id
+end
+
+function lanes.key_of(ctx, job)
+  return lanes.key(ctx, job.model, job.priority, lane_of(job))
+end
+
+local function join_lane(ctx, job)
+  job.parked, ctx.changed_jobs[job.id], ctx.to_dispatch[job.model] = nil, true, true
+  ctx.call('ZADD', lanes.key_of(ctx, job), job.seq, job.id)
+  ctx.call('ZADD', lanes.turns_key(ctx, job.model, job.priority), 'LT', job.seq, lane_of(job))
+end
+
+local function leave_lane(ctx, job, took_turn)
+  local key, turns = lanes.key_of(ctx, job), lanes.turns_key(ctx, job.model, job.priority)
+  ctx.call('ZREM', key, job.id)
+  if ctx.call('EXISTS', key) == 0 then
+    ctx.call('ZREM', turns, lane_of(job))
+  elseif took_turn then
+    ctx.call('ZADD', turns, context.next_seq(ctx), lane_of(job))
+  end
+end
+
+-- An interrupted job has its old number, which puts it, and its lane, ahead of all that came since.
+function lanes.enqueue(ctx, job)
+  job.status, job.queued = 'queued', ctx.now
+  join_lane(ctx, job)
+  context.count(ctx, 'waiters', ctx.call('ZADD', ctx.prefix .. 'line:' .. job.model, job.seq, job.id))
+  if job.other_model and not job.reached then
+    ctx.call('ZADD', ctx.prefix .. 'movable:' .. job.model, job.seq, job.id)
+  end
+end
+
+function lanes.dequeue(ctx, job, took_turn)
+  leave_lane(ctx, job, took_turn)
+  context.count(ctx, 'waiters', -ctx.call('ZREM', ctx.prefix .. 'line:' .. job.model, job.id))
+  if job.other_model then ctx.call('ZREM', ctx.prefix .. 'movable:' .. job.model, job.id) end
+  job.waited = (job.waited or 0) + ctx.now - job.queued
+  job.why, job.parked, job.held_until = nil, nil, nil
+end
+
+-- A job that cannot run for a while waits outside its lane, where it is in nobody's way. The sweep brings it back.
+function lanes.park(ctx, job, till)
+  job.parked, ctx.changed_jobs[job.id] = till, true
+  leave_lane(ctx, job)
+end
+
+function lanes.unpark(ctx, job)
+  if job.parked then join_lane(ctx, job) else ctx.to_dispatch[job.model] = true end
+end
+
+-- A full queue still takes the jobs of a key that has less than an equal share of it.
+function lanes.is_full_for(ctx, job, model, most)
+  if ctx.call('ZCARD', ctx.prefix .. 'line:' .. model.id) < most then return false end
+  local own, sharers = 0, 0
+  for _, class in ipairs(lanes.CLASSES) do
+    sharers = sharers + ctx.call('ZCARD', lanes.turns_key(ctx, model.id, class))
+    own = own + ctx.call('ZCARD', lanes.key(ctx, model.id, class, job.owner))
+    for endpoint in pairs(model.endpoints) do
+      own = own + ctx.call('ZCARD', lanes.key(ctx, model.id, class, job.owner .. endpoint))
+    end
+  end
+  return own >= most / (sharers + (own == 0 and 1 or 0))
+end
+
+return lanes

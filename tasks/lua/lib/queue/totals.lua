@@ -1,0 +1,52 @@
+-- A model's running totals, and a key's usage by day. A job counts once, when it ends.
+
+local constants = require 'constants'
+
+local totals = {}
+
+function totals.add(ctx, job, name, amount)
+  if amount ~= 0 then ctx.call('HINCRBY', ctx.prefix .. 'totals:' .. job.model, name, amount) end
+end
+
+local function add_times(ctx, job)
+  totals.add(ctx, job, 'timed', 1)
+  totals.add(ctx, job, 'queue_ms', job.waited)
+  totals.add(ctx, job, 'prefill_ms', job.prefill_time)
+  totals.add(ctx, job, 'decode_ms', ctx.now - job.first_token)
+  -- A batch job waits by design, and would drown what people feel.
+  if job.priority == 'batch' then return end
+  local took, bound = job.first_token - job.created, 'inf'
+  for _, each in ipairs(constants.FIRST_TOKEN_BOUNDS) do
+    if took <= each then bound = each break end
+  end
+  totals.add(ctx, job, 'first_token:' .. bound, 1)
+  totals.add(ctx, job, 'first_token_ms', took)
+end
+
+local function is_rejected(job)
+  local status = job.status == 'failed' and job.error and job.error.status or 0
+  return job.bad_request or (status >= 400 and status < 500 and status ~= 429)
+end
+
+-- Returns the tokens that the job used.
+function totals.add_end(ctx, job)
+  local usage = job.usage or {}
+  local prompt, completion = usage.prompt_tokens or 0, usage.completion_tokens or 0
+  totals.add(ctx, job, job.status, 1)
+  if is_rejected(job) then totals.add(ctx, job, 'rejected', 1) end
+  totals.add(ctx, job, 'prompt_tokens', prompt)
+  totals.add(ctx, job, 'completion_tokens', completion)
+  totals.add(ctx, job, 'cached_tokens', usage.cached_tokens or 0)
+  if job.status == 'completed' and job.first_token then add_times(ctx, job) end
+
+  local day = ctx.prefix .. 'usage:' .. math.floor(ctx.now / constants.DAY)
+  local whose = ':' .. job.owner .. ':' .. job.model
+  if ctx.call('HINCRBY', day, 'requests' .. whose, 1) == 1 then
+    ctx.call('PEXPIRE', day, constants.USAGE_DAYS * constants.DAY)
+  end
+  ctx.call('HINCRBY', day, 'prompt_tokens' .. whose, prompt)
+  ctx.call('HINCRBY', day, 'completion_tokens' .. whose, completion)
+  return prompt + completion
+end
+
+return totals

@@ -1,0 +1,101 @@
+-- Finds a job its node, or its pair of nodes: filter, narrow, then let the policy pick.
+
+local eligibility = require 'routing.eligibility'
+local limits = require 'queue.limits'
+local lists = require 'lists'
+local load = require 'nodes.load'
+local models = require 'models'
+local policies = require 'routing.policies'
+local pools = require 'nodes.pools'
+local prefix_index = require 'routing.prefix_index'
+
+local choose = {}
+
+-- Holding a job for less than this is not worth a wake-up.
+local LEAST_HOLD = 10
+-- Fewer than dispatch looks at, so that held jobs block no others.
+local MOST_HELD = 12
+
+-- A job may wait for a full node that has its prompt, for as long as computing it elsewhere would take. That
+-- counts from when it first passes a slot up: with a long queue, cold prefills would make the queue longer still.
+-- Only a few wait for one node, and fewer for one prefix on it, so that a hot prefix spreads.
+local function hold_for_warm_node(ctx, job, rules, chosen_node, warm, holds)
+  if job.attempts_made or holds.count >= MOST_HELD then return false end
+  for _, node in ipairs(warm.nodes) do
+    local gain = warm.tokens[node.id] - (warm.tokens[chosen_node.id] or 0)
+    local till = (job.held_since or ctx.now) + math.min(rules.hold, math.floor(gain * 1000 / rules.prefill_rate))
+    local prefix = node.id .. warm.hashes[node.id]
+    local for_node, for_prefix = holds.by[node.id] or 0, holds.by[prefix] or 0
+    if till - ctx.now >= (job.held_since and 1 or LEAST_HOLD)
+      and for_node < node.spec.slots and for_prefix < node.spec.slots / 2
+      and load.is_available(ctx, node) and not load.has_room(ctx, node) and node.spec.tier <= chosen_node.spec.tier
+      and not eligibility.obstacle(ctx, job, node) then
+      holds.by[node.id], holds.by[prefix], holds.count = for_node + 1, for_prefix + 1, holds.count + 1
+      holds.first_end = math.min(holds.first_end or till, till)
+      if not job.held_since then job.held_since, ctx.changed_jobs[job.id] = ctx.now, true end
+      return true
+    end
+  end
+  return false
+end
+
+local function first_leg_candidates(ctx, model, warm)
+  local list, listed = {}, {}
+  local mixed, prefill = pools.candidates(ctx, model, 'mixed'), pools.candidates(ctx, model, 'prefill')
+  for _, source in ipairs({warm and warm.nodes or {}, mixed, prefill}) do
+    for _, node in ipairs(source) do
+      if not listed[node.id] and load.has_room(ctx, node) and lists.contains(node.spec.models, model.id) then
+        list[#list + 1], listed[node.id] = node, true
+      end
+    end
+  end
+  return list
+end
+
+local function partners(prefill_node, decoders)
+  return lists.filter(decoders, function(node) return eligibility.protocol_between(prefill_node, node) end)
+end
+
+local function pick(ctx, list, need)
+  local policy = models.policy(need.model, need.role)
+  local node, reason = policies[policy](ctx, eligibility.shortlist(need.job, list), need)
+  return node, policy .. ': ' .. reason
+end
+
+-- The jobs that one pass over a model's queue holds for warm nodes.
+function choose.new_holds()
+  return {count = 0, by = {}, first_end = nil}
+end
+
+-- Returns {node, reason, prefill?, protocol?}, or nil and why the job must wait.
+function choose.nodes(ctx, job, model, holds)
+  if ctx.now < (job.held_until or 0) then return nil, 'pause' end
+  if limits.holds_back(ctx, job) then return nil, 'key_limit' end
+  local role = models.is_split(model) and 'prefill' or 'mixed'
+  local warm = job.prefix and models.policy(model, role) == 'cache_aware' and prefix_index.warm_nodes(ctx, job)
+
+  local list, why = eligibility.filter(ctx, job, first_leg_candidates(ctx, model, warm))
+  local decoders, decode_why
+  list = lists.filter(list, function(node)
+    if node.spec.role == 'mixed' then return true end
+    if not decoders then decoders, decode_why = eligibility.filter(ctx, job, pools.candidates(ctx, model, 'decode')) end
+    why = why or decode_why or (#decoders > 0 and 'protocol' or 'decode')
+    return #partners(node, decoders) > 0
+  end)
+  if #list == 0 then return nil, why or 'full' end
+
+  local node, reason = pick(ctx, list, {job = job, model = model, role = role, cached = warm and warm.tokens})
+  if warm then
+    if hold_for_warm_node(ctx, job, model.rules, node, warm, holds) then return nil, 'affinity' end
+    prefix_index.record(ctx, job, node, warm.tokens[node.id] or 0)
+  end
+  if node.spec.role == 'mixed' then return {node = node, reason = reason} end
+
+  local decode_node, decode_reason = pick(ctx, partners(node, decoders), {job = job, model = model, role = 'decode'})
+  return {
+    node = decode_node, prefill = node, protocol = eligibility.protocol_between(node, decode_node),
+    reason = 'prefill by ' .. reason .. '; decode by ' .. decode_reason,
+  }
+end
+
+return choose

@@ -1,0 +1,36 @@
+-- Adds a node, or replaces what is known of it after discovery. It gets jobs from its next heartbeat on.
+-- args: node, spec, info (JSON text), hint?, paused? (for a new node)
+-- result: null
+
+local dispatch = require 'dispatch'
+local membership = require 'nodes.membership'
+local messages = require 'messages'
+local missing = require 'nodes.missing'
+local pools = require 'nodes.pools'
+local records = require 'records'
+
+local function add_node(ctx, args)
+  local node = {id = args.node, joined = ctx.now, beat = ctx.now, paused = args.paused or nil}
+  ctx.nodes[node.id] = node
+  ctx.call('ZADD', ctx.prefix .. 'beats', ctx.now + args.spec.silence, node.id)
+  ctx.call('ZADD', ctx.prefix .. 'probes', ctx.now, node.id)
+  messages.fleet_event(ctx, 'joined', args.spec.name, 'it joined as a ' .. args.spec.role .. ' node')
+  return node
+end
+
+return dispatch.after(function(ctx, args)
+  local node, spec = records.node(ctx, args.node), args.spec
+  if node then membership.leave_pools(ctx, node) else node = add_node(ctx, args) end
+  node.spec = spec
+  missing.replace_by(ctx, node)
+  ctx.call('HSET', ctx.prefix .. 'node_info', node.id, args.info)
+  for _, id in ipairs(spec.models or {}) do
+    local model = records.ensure_model(ctx, id)
+    -- With no other node serving, what earlier engines offered no longer counts.
+    if spec.endpoints and not pools.largest_budget(ctx, id) then model.endpoints = {} end
+    for _, endpoint in ipairs(spec.endpoints or {}) do model.endpoints[endpoint] = true end
+    model.hint, ctx.changed_models[id] = model.hint or args.hint, true
+    ctx.call('ZADD', ctx.prefix .. 'pool:' .. spec.role .. ':' .. id, ctx.now, node.id)
+  end
+  pools.node_changed(ctx, node)
+end)

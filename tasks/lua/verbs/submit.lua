@@ -1,0 +1,125 @@
+-- Records a job, whose body is already stored, and queues it.
+-- args: job, rules, max_waiting, gateway?, own_timeout? (the client chose it), key? (a digest to confirm)
+-- result: {job, repeated?} or {refused, ...}
+
+local aliases = require 'routing.aliases'
+local batch_share = require 'routing.batch_share'
+local context = require 'context'
+local dispatch = require 'dispatch'
+local holdings = require 'queue.holdings'
+local interrupting = require 'attempts.interrupting'
+local lanes = require 'queue.lanes'
+local limits = require 'queue.limits'
+local models = require 'models'
+local pools = require 'nodes.pools'
+local records = require 'records'
+local text = require 'queue.text'
+local totals = require 'queue.totals'
+local watchers = require 'queue.watchers'
+
+local function key_holds(ctx, job, digest)
+  local key = records.decode(ctx.call('HGET', ctx.prefix .. 'keys', digest))
+  if key then return key.id == job.owner and not key.revoked end
+  return job.owner == 'default' and ctx.call('EXISTS', ctx.prefix .. 'keys') == 0
+end
+
+local function with_same_idempotency_key(ctx, job)
+  local id = job.idempotency and ctx.call('GET', ctx.prefix .. 'idempotency:' .. job.idempotency)
+  return id and records.job(ctx, id)
+end
+
+local function join(ctx, job, earlier_job, gateway)
+  watchers.add(ctx, earlier_job, gateway, job.client_has_output)
+  return {job = earlier_job, repeated = true}
+end
+
+-- Free slots beside a full queue are of no use to the jobs in it, or they would not be waiting.
+local function starts_at_once(ctx, job, model)
+  local room = pools.any_room(ctx, model) or (job.priority == 'interactive' and batch_share.can_give_way(ctx, model))
+  return room and ctx.call('EXISTS', lanes.key_of(ctx, job)) == 0
+end
+
+local function find_refusal(ctx, job, model, max_waiting)
+  if not model then return {refused = 'model_not_found'} end
+  if next(model.endpoints) and not model.endpoints[job.endpoint] then return {refused = 'unsupported_endpoint'} end
+  -- The prompt's size is an estimate, so only half of it is taken as certain.
+  local largest = pools.largest_budget(ctx, model.id)
+  if largest and job.prompt_tokens / (job.exact_tokens and 1 or 2) > largest then
+    return {refused = 'context_length_exceeded', limit = largest}
+  end
+  if lanes.is_full_for(ctx, job, model, max_waiting) and not starts_at_once(ctx, job, model) then
+    context.count(ctx, 'rejections')
+    return {refused = 'queue_full', limit = max_waiting}
+  end
+  local unit, retry_in = limits.broken(ctx, job)
+  if unit then return {refused = 'rate_limit_exceeded', unit = unit, limit = job.limits[unit], retry_in = retry_in} end
+  -- A body has an expiry until it is a job's.
+  if ctx.call('PERSIST', text.body_key(ctx, job)) == 0 then return {refused = 'body_missing'} end
+end
+
+local function set_times(ctx, job, model, own_timeout)
+  if job.kind == 'request' then
+    job.wait = model.wait or job.wait
+    if model.timeout and not own_timeout then job.timeout, job.no_deadline = model.timeout, nil end
+    -- A request that wakes a model waits as long as the start may take.
+    if model.start and models.capacity(model) == 0 and model.start > job.wait then
+      job.wait, job.timeout = model.start, job.timeout + (own_timeout and 0 or model.start - job.wait)
+    end
+    job.check_at = ctx.now + job.grace
+  end
+  job.created, job.wait_until, job.deadline = ctx.now, ctx.now + job.wait, ctx.now + job.timeout
+end
+
+local function accept(ctx, job, model, args)
+  if job.other_model and not model.shares_alias then model.shares_alias, ctx.changed_models[model.id] = true, true end
+  batch_share.note_arrival(ctx, job, model)
+  set_times(ctx, job, model, args.own_timeout)
+  job.seq, ctx.jobs[job.id] = context.next_seq(ctx), job
+  watchers.add(ctx, job, args.gateway)
+  if job.idempotency then ctx.call('SET', ctx.prefix .. 'idempotency:' .. job.idempotency, job.id) end
+  if job.kind ~= 'batch' then
+    ctx.call('ZADD', ctx.prefix .. 'jobs', job.seq, job.id)
+    ctx.call('ZADD', ctx.prefix .. 'jobs:' .. job.owner, job.seq, job.id)
+  end
+  totals.add(ctx, job, 'arrivals', 1)
+  holdings.open(ctx, job)
+  lanes.enqueue(ctx, job)
+  local line = limits.arrive(ctx, job)
+  local batch_job = line and records.job(ctx, line)
+  if batch_job and batch_job.attempt then
+    interrupting.preempt(ctx, batch_job, 'its key needed the place for another request')
+  end
+end
+
+-- The result for a job that is not to be queued, or nil.
+local function turn_away(ctx, job, args)
+  if args.key and not key_holds(ctx, job, args.key) then return {refused = 'bad_key'} end
+  local earlier_job = with_same_idempotency_key(ctx, job)
+  if earlier_job and earlier_job.digest ~= job.digest then return {refused = 'idempotency_conflict'} end
+  -- A plain request that ended badly is the very thing that a client repeats, so it runs anew.
+  if earlier_job and (earlier_job.kind ~= 'request' or not earlier_job.ended or earlier_job.status == 'completed') then
+    return join(ctx, job, earlier_job, args.gateway)
+  end
+  aliases.resolve(ctx, job)
+  local model = records.model(ctx, job.model)
+  if model and not model.rules then
+    -- The sender's own are for a Redis that has lost the stored ones.
+    model.rules = records.decode(ctx.call('GET', ctx.prefix .. 'rules')) or args.rules
+    ctx.changed_models[model.id] = true
+  end
+  return find_refusal(ctx, job, model, args.max_waiting)
+end
+
+return dispatch.after(function(ctx, args)
+  local job = args.job
+  if args.gateway then watchers.hear(ctx, args.gateway) end
+  local same_job = records.job(ctx, job.id)
+  if same_job then return join(ctx, job, same_job, args.gateway) end
+  local result = turn_away(ctx, job, args)
+  if result then
+    ctx.call('DEL', text.body_key(ctx, job))
+    return result
+  end
+  accept(ctx, job, records.model(ctx, job.model), args)
+  return {job = job}
+end)
