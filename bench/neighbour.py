@@ -14,6 +14,7 @@ from functools import partial
 
 import aiohttp
 import msgspec
+import psutil
 
 from app.intake.bodies import MOST_PARTS
 from app.intake.settings import QueueSettings
@@ -84,16 +85,14 @@ class Neighbour:
     async def large_bodies(self):
         """For a third engine on the same worker: how long a prompt takes there is not inferq's doing."""
         text = chat_body("x" * (QueueSettings().max_body - 200), model="other", max_tokens=1)
-        parts = chat_body(model="other", max_tokens=1, padding=[{}] * (MOST_PARTS // 2 - 20))
+        parts = chat_body(model="other", max_tokens=1, sim={"padding": [{}] * (MOST_PARTS // 2 - 20)})
         bodies = [msgspec.json.encode(each) for each in (text, parts)]
         await self.repeat(2, lambda: self.post(random.choice(bodies)), 0.5)
 
     async def hang_ups(self):
         async def hang_up():
             with suppress(TimeoutError):
-                await asyncio.wait_for(
-                    self.post(chat_body(max_tokens=1000, stream=True)), random.random() / 5
-                )
+                await asyncio.wait_for(self.post(chat_body(max_tokens=1000, stream=True)), random.random())
             return "hung up"
 
         await self.repeat(8, hang_up)
@@ -221,6 +220,7 @@ class _OneWorker(Inferq):
         super().start(system, gateways)
         sims = [system.enter_context(Sim(dialect="sglang", **ENGINE)) for _ in range(2)]
         other = system.enter_context(Sim(model="other"))
+        psutil.Process(other.process.pid).nice(10)  # a real engine has a machine of its own
         system.cluster.worker(*sims, other)
         system.web = next(each for each in system.cluster.processes if each.name.startswith("web"))
 

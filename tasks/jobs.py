@@ -155,7 +155,7 @@ def get_job(store: Store, job_id: str) -> Job | None:
 
 def get_body(store: Store, job_id: str) -> bytes | None:
     """None once the job's text has left Redis."""
-    return whole_body(store, job_id, store.execute(*body_start(store, job_id)))
+    return whole_body(store, job_id, store.execute(body_start(store, job_id))[0])
 
 
 def get_logs(store: Store, ended: Iterable[Job]) -> Iterator[tuple[Job, list[Entry] | None]]:

@@ -11,7 +11,7 @@ rules                         string  the rules for routing and history, as JSON
 lease:NAME                    string  its holder; expires
 
 job:ID                        string  the job's record, as JSON
-body:ID                       string  the request's body; expires once the job has ended
+body:ID                       string  the request's body, or a hash of pieces; expires once the job has ended
 log:ID                        list    the event log (tasks/eventlog.py); expires likewise
 packed:ID                     zset    an ended job's log, in place of the list: block -> where it ends
 pieces:ID:TOKEN               hash    number -> a piece of the large entries that one attempt wrote

@@ -18,11 +18,6 @@ class _AliasVerdict(Record):
     refused: str | None = None
 
 
-class _Standing(Record):
-    dropped: bool = False  # by the last engine that had it
-    declared: bool = False
-
-
 def check_name(name: object, param: str = "model") -> str:
     if not isinstance(name, str) or not 0 < len(name) <= LONGEST_NAME or not name.isprintable():
         text = f"`{param}` must be a name of 1 to {LONGEST_NAME} printable characters."
@@ -31,14 +26,10 @@ def check_name(name: object, param: str = "model") -> str:
 
 
 def list_models(store: Store) -> list[Model]:
-    stored = filter(_is_offered, store.redis.hvals(store.key("models")))
-    found = [msgspec.json.decode(text, type=Model) for text in stored]
-    return sorted(found, key=lambda model: model.id)
-
-
-def _is_offered(text: bytes) -> bool:
-    standing = msgspec.json.decode(text, type=_Standing)
-    return standing.declared or not standing.dropped
+    found = [msgspec.json.decode(text, type=Model) for text in store.redis.hvals(store.key("models"))]
+    return sorted(
+        (model for model in found if model.declared or not model.dropped), key=lambda model: model.id
+    )
 
 
 def get_model(store: Store, name: str) -> Model | None:

@@ -16,7 +16,7 @@ _FIRST_TRIP, _LARGEST_TRIP = 4, 32
 
 
 class Piece(NamedTuple):
-    """The arguments of HSET, ZADD or SETRANGE."""
+    """The arguments of HSET or ZADD."""
 
     key: str
     place: int
@@ -36,9 +36,9 @@ def _trips(count: int) -> Iterator[range]:
         yield range(at, end)
         at, took = end, time.monotonic() - began
         fastest = min(fastest, took)
-        if took < min(0.25, 0.02 + 1.25 * fastest):
+        if took < min(0.25, 0.002 + 1.25 * fastest):
             size = min(2 * size, _LARGEST_TRIP)
-        elif took > min(0.5, 0.05 + 2 * fastest):
+        elif took > min(0.5, 0.005 + 2 * fastest):
             size = max(size // 2, 1)
 
 
@@ -49,7 +49,7 @@ def read_pieces(store: Store, commands: Sequence[Command]) -> Iterator[Any]:
 
 
 def write_pieces(
-    store: Store, verb: Literal["HSET", "ZADD", "SETRANGE"], pieces: Sequence[Piece], *, overdraw: bool
+    store: Store, verb: Literal["HSET", "ZADD"], pieces: Sequence[Piece], *, overdraw: bool
 ) -> Iterator[int]:
     """Writes drafts, and yields how many pieces each round trip took.
 

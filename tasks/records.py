@@ -8,6 +8,7 @@ from typing import Literal
 
 import msgspec
 
+from tasks.bulk import Span
 from tasks.engine import Json, Role
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
@@ -106,6 +107,7 @@ class Job(Record, kw_only=True):
     max_tokens: int | None = None
     prefix: str | None = None
     salt: str | None = None  # jobs share a prefix cache only if they have the same
+    bulk: list[Span] = []  # where its body's large fields are
     headers: dict[str, str] | None = None
     limits: Limits | None = None
     idempotency: str | None = None
@@ -355,6 +357,7 @@ class Model(Record):
     rules: Rules | None = None
     in_force: dict[str, str] = {}  # the policy that follows from those, by role
     declared: bool = False
+    dropped: bool = False  # by the last engine that had it
     wait: int | None = None  # declared: how long a plain request may wait,
     timeout: int | None = None  # live,
     start: int | None = None  # and wait while no node serves

@@ -11,6 +11,7 @@ import msgspec
 import redis
 from gevent.event import AsyncResult
 
+from tasks.bulk import parse_body
 from tasks.engine import (
     COMPLETIONS,
     EMBEDDINGS,
@@ -109,7 +110,7 @@ class Attempt:
         outbox.written = len(lines)
         if claim.body is None:
             return failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
-        body = msgspec.json.decode(claim.body, type=Json)
+        body = parse_body(claim.body, [] if lines or node.reads_prompts else job.bulk)
         sent = engine_body(job, body, node.engine_model(job.model), node.info.labels)
         leg, headers = self._leg(job), job.headers or {}
         call = Call(self.token, job.endpoint, sent, headers, node.rank, leg=leg, salt=job.salt, asked=body)

@@ -133,7 +133,7 @@ def check_engine(node: LocalNode, model: str, endpoint: str) -> Finding:
 def _ask_engine(node: LocalNode, model: str, endpoint: str) -> Finding:
     """First as the job did. One broken model or route says little of the node, so then with its main ones."""
     usual = next((each for each in _BODIES if each in node.spec.endpoints), None)
-    if usual is None or (node.spec.role != "mixed" and node.spec.kind != "vllm"):
+    if usual is None or not node.spec.models or (node.spec.role != "mixed" and node.spec.kind != "vllm"):
         # It takes no plain request, or none without the other leg.
         return _outcome(node, None, None) or Finding("works")
     own, main = (model, endpoint if endpoint in _BODIES else usual), (node.spec.models[0], usual)

@@ -38,8 +38,8 @@ class Claims:
         """None if the attempt is over. Only the start of a body or a log shares its round trip."""
         store, claim = self._store, script_call("claim", job=job, token=token, node=node)
         try:
-            reply, lines, *start = self._execute(
-                [claim, ("LRANGE", store.key("log", job), 0, _FIRST_LINES - 1), *body_start(store, job)]
+            reply, lines, start = self._execute(
+                [claim, ("LRANGE", store.key("log", job), 0, _FIRST_LINES - 1), body_start(store, job)]
             )
             if not (record := _job(reply)):
                 return None

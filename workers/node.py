@@ -43,6 +43,11 @@ class LocalNode:
         return self.spec.name
 
     @property
+    def reads_prompts(self) -> bool:
+        """Whether its adapter looks into every prompt. The others do so only to continue an answer."""
+        return self.spec.kind in ("llamacpp", "ollama") or self.info.url.startswith("grpc://")
+
+    @property
     def rank(self) -> int | None:
         return self.info.rank
 

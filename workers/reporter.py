@@ -8,8 +8,8 @@ import gevent
 import redis
 from gevent.event import Event
 
+from tasks.keys import PIECE
 from tasks.logs import get_logger
-from tasks.pieces import PIECE
 from tasks.records import Failure
 from tasks.reports import OVER, PIECES_LOST, Ending, Report
 from tasks.store import OUTAGES, Store, ms, result_of, script_call

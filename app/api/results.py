@@ -17,9 +17,9 @@ from flask import Response
 from tasks.answers import result_json
 from tasks.errors import Refusal
 from tasks.eventlog import LARGE, START, WHOLE, Entry, Large, checksum, follows, read_entry
+from tasks.keys import PIECE
 from tasks.logreader import PAGE_BYTES, Pages, TextGone, piece_commands, whole_entries
 from tasks.logs import get_logger
-from tasks.pieces import PIECE
 from tasks.records import Job
 from tasks.store import OUTAGES, Store, script_call
 from tasks.turns import Turns

@@ -73,6 +73,7 @@ class Intake:
             exact_tokens=facts.size.exact,
             prefix=facts.size.prefix,
             salt=facts.salt,
+            bulk=facts.bulk,
             max_tokens=facts.max_tokens,
             wait=ms(settings.wait_timeout if plain else timeout),
             timeout=ms(timeout),

@@ -10,6 +10,7 @@ from app.intake.bodies import check_body, output_limit, parse_object, without_bo
 from app.intake.callers import Caller
 from app.intake.steering import cache_salt, without_steering
 from tasks.answer_size import expected_bytes
+from tasks.bulk import Span, find_bulk
 from tasks.engine import Json
 from tasks.errors import Refusal
 from tasks.records import Kind, Priority
@@ -49,6 +50,7 @@ class Facts:
     max_tokens: int | None
     answer_bytes: int
     salt: str | None
+    bulk: list[Span]
     size: Profile
     digest: str | None  # of all that a repeat with the same Idempotency-Key must share
 
@@ -62,6 +64,7 @@ def examine(raw: bytes, order: Order) -> tuple[Facts, bytes]:
         raise Refusal(403, "model_not_allowed", f"This key may not use {sent['model']!r}.", param="model")
     body, salt = without_steering(without_fractions(sent), caller), cache_salt(sent, caller)
     repeated = [order.kind, order.endpoint, sent, order.priority, order.webhook_url, order.metadata]
+    stored = raw if body is sent else msgspec.json.encode(body)
     facts = Facts(
         model=body["model"],
         stream=bool(body.get("stream")),
@@ -69,10 +72,11 @@ def examine(raw: bytes, order: Order) -> tuple[Facts, bytes]:
         max_tokens=output_limit(body),
         answer_bytes=expected_bytes(order.endpoint, body, output_limit(body)),
         salt=salt,
+        bulk=find_bulk(stored),
         size=profile(order.endpoint, body, salt),
         digest=digest(repeated) if order.idempotency_key else None,
     )
-    return facts, raw if body is sent else msgspec.json.encode(body)
+    return facts, stored
 
 
 def digest(value: object) -> str:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.intake.bodies import MOST_PARTS, has_more_parts
-from tasks import jobs
+from tasks import bulk, jobs
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
 from tasks.models import declare_model
 from tasks.routing import profile
@@ -102,3 +102,21 @@ def test_of_several_prompts_the_longest_must_fit_and_all_count():
     size = profile(EMBEDDINGS, {"input": ["x" * 400] * 100})
     assert (size.tokens, size.all_tokens) == (101, 10_100)
     assert profile(COMPLETIONS, {"prompt": [[1, 2, 3], [4]]}).all_tokens == 4
+
+
+LARGE = "x" * (1 << 20)
+
+
+@pytest.mark.parametrize(
+    ("raw", "spans"),
+    [
+        (f'{{ "messages" : [ "{LARGE}" ] , "model": "m", "b": "{LARGE}" }}', 2),
+        (f'{{"model": "m", "a": ["{LARGE}"], "a": 1, "b": "{LARGE}"}}', 0),
+        (f'{{"model": "m", "prompt": ["{LARGE}"]}}', 0),
+    ],
+    ids=["two", "repeated", "prompts"],
+)
+def test_a_bodys_bulk_is_passed_on_unread_and_unchanged(raw, spans):
+    found = bulk.find_bulk(raw.encode())
+    sent = b"".join(bulk.encode_body(bulk.parse_body(raw.encode(), found)))
+    assert (len(found), json.loads(sent)) == (spans, json.loads(raw))

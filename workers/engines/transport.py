@@ -12,6 +12,7 @@ import msgspec
 import urllib3
 from urllib3.exceptions import HTTPError
 
+from tasks.bulk import encode_body
 from tasks.engine import Died, Fault, Unreachable
 from tasks.errors import SetupError
 from workers.engines import pools
@@ -20,6 +21,7 @@ from workers.engines.response import Malformed, Response
 CONTROL_TIMEOUT = 10.0
 MAX_BODY = 256 << 20
 _IN_URLS = "/?%:@!$&'()*+,;=[]"
+Parts = list[bytes | memoryview]
 
 
 @dataclass(frozen=True)
@@ -123,17 +125,17 @@ class Transport:
             response.close()
             self._pool.put(sock) if response.reusable else sock.close()
 
-    def _request(self, method: str, route: str, body: Any, headers: Mapping[str, str]) -> bytes:
-        payload = b"" if body is None else msgspec.json.encode(body)
+    def _request(self, method: str, route: str, body: Any, headers: Mapping[str, str]) -> Parts:
+        first, *rest = [b""] if body is None else encode_body(body)
         lines = [f"{method} {self._target(route)} HTTP/1.1"]
         lines += map(": ".join, {**headers, **self.headers}.items())
         if method != "GET":
-            lines.append(f"content-length: {len(payload)}")
+            lines.append(f"content-length: {len(first) + sum(map(len, rest))}")
         if not "".join(lines).isprintable():
             raise Fault("A header for the engine holds a control character.")
-        return "\r\n".join(lines).encode() + b"\r\n\r\n" + payload
+        return ["\r\n".join(lines).encode() + b"\r\n\r\n" + first, *rest]
 
-    def _send(self, route: str, request: bytes, timeout: float | None) -> tuple[socket.socket, Response]:
+    def _send(self, route: str, request: Parts, timeout: float | None) -> tuple[socket.socket, Response]:
         broken = Died(f"The engine at {self.name} closed the connection without an answer.")
         idle, resent = self._pool.take(), False
         while True:
@@ -166,12 +168,13 @@ class Transport:
         self._pool.close()
 
 
-def _exchange(sock: socket.socket, request: bytes, timeout: float | None) -> Response:
+def _exchange(sock: socket.socket, request: Parts, timeout: float | None) -> Response:
     try:
         sock.settimeout(timeout)
         # An engine may refuse a large body, and hang up, before it has read all of it.
         with suppress(BrokenPipeError, ConnectionResetError):
-            sock.sendall(request)
+            for part in request:
+                sock.sendall(part)
         response = Response(sock)
         response.read_head()
     except BaseException:

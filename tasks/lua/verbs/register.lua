@@ -18,9 +18,17 @@ local function add_node(ctx, args)
   return node
 end
 
+-- No worker is on its way back with a model that the last engine to have it has dropped.
+local function drop_models(ctx, node)
+  membership.leave_pools(ctx, node)
+  for _, id in ipairs(node.spec.models or {}) do
+    if not pools.any_node(ctx, id) then records.ensure_model(ctx, id).dropped, ctx.changed_models[id] = true, true end
+  end
+end
+
 return dispatch.after(function(ctx, args)
   local node, spec = records.node(ctx, args.node), args.spec
-  if node then membership.leave_pools(ctx, node) else node = add_node(ctx, args) end
+  if node then drop_models(ctx, node) else node = add_node(ctx, args) end
   node.spec = spec
   missing.replace_by(ctx, node)
   ctx.call('HSET', ctx.prefix .. 'node_info', node.id, args.info)
@@ -29,7 +37,7 @@ return dispatch.after(function(ctx, args)
     -- With no other node serving, what earlier engines offered no longer counts.
     if spec.endpoints and not pools.largest_budget(ctx, id) then model.endpoints = {} end
     for _, endpoint in ipairs(spec.endpoints or {}) do model.endpoints[endpoint] = true end
-    model.hint, ctx.changed_models[id] = model.hint or args.hint, true
+    model.hint, model.dropped, ctx.changed_models[id] = model.hint or args.hint, nil, true
     ctx.call('ZADD', ctx.prefix .. 'pool:' .. spec.role .. ':' .. id, ctx.now, node.id)
   end
   pools.node_changed(ctx, node)

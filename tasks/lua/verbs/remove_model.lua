@@ -2,6 +2,7 @@
 -- args: model
 -- result: "removed", "unknown", or what keeps it known: "nodes", "jobs" or "alias"
 
+local pools = require 'nodes.pools'
 local records = require 'records'
 
 local function has_unfinished_jobs(ctx, key)
@@ -19,7 +20,7 @@ return function(ctx, args)
   ctx.changed_models[model.id] = true
 
   local function key(name) return ctx.prefix .. name .. ':' .. model.id end
-  if ctx.call('EXISTS', key('pool:mixed'), key('pool:prefill'), key('pool:decode')) > 0 then return 'nodes' end
+  if pools.any_node(ctx, model.id) then return 'nodes' end
   if has_unfinished_jobs(ctx, key('totals')) then return 'jobs' end
   for _, stored in ipairs(ctx.call('HVALS', ctx.prefix .. 'aliases')) do
     local alias = cjson.decode(stored)

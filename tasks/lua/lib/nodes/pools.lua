@@ -113,6 +113,12 @@ function pools.any_room(ctx, model)
     or (#pools.candidates(ctx, model, 'prefill') > 0 and #pools.candidates(ctx, model, 'decode') > 0)
 end
 
+-- In whatever state.
+function pools.any_node(ctx, model_id)
+  local function key(role) return ctx.prefix .. 'pool:' .. role .. ':' .. model_id end
+  return ctx.call('EXISTS', key('mixed'), key('prefill'), key('decode')) > 0
+end
+
 -- Whether some node of the model is in working order, however full. The largest few stand for all.
 function pools.in_service(ctx, model_id)
   local roles = {}

@@ -11,13 +11,8 @@ local aliases = {}
 local MOST_MOVED, LOOK_AGAIN = 24, 250
 
 -- A model that sleeps keeps its jobs, since they are what wakes it.
-local function is_asleep(ctx, model)
-  local pool = ctx.prefix .. 'pool:'
-  return model.start and ctx.call('EXISTS', pool .. 'mixed:' .. model.id, pool .. 'decode:' .. model.id) == 0
-end
-
 local function strands_jobs(ctx, model)
-  return not model or not (pools.in_service(ctx, model.id) or is_asleep(ctx, model))
+  return not model or not (pools.in_service(ctx, model.id) or (model.start and not pools.any_node(ctx, model.id)))
 end
 
 local function can_take(ctx, model_id, job)
