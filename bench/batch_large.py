@@ -16,7 +16,7 @@ from pathlib import Path
 
 import psutil
 
-from tasks.settings import RedisSettings
+from tasks.runtime.settings import RedisSettings
 from tests.batches.support import content, line
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer

@@ -24,7 +24,7 @@ import aiohttp
 from aiohttp import web as server
 
 from bench.load import percentile
-from tasks.settings import RedisSettings
+from tasks.runtime.settings import RedisSettings
 from tests.batches.support import CHAT, ended, line, start
 from tests.cluster import Cluster, chat_body
 from tests.redis_server import RedisServer

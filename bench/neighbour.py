@@ -21,7 +21,7 @@ from app.intake.settings import QueueSettings
 from app.intake.steering import STEERING
 from bench import load
 from bench.systems import Inferq, running
-from tasks import jobs, stats
+from tasks.queue import jobs, stats
 from tests.cluster import chat_body
 from tests.sim import Sim
 from tests.support import until

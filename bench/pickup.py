@@ -5,7 +5,7 @@ import time
 
 from bench import load
 from bench.systems import Inferq, running
-from tasks import jobs
+from tasks.queue import jobs
 
 IDLE = 10.0
 

@@ -13,12 +13,12 @@ from app.intake.settings import QueueSettings
 from bench import workloads
 from bench.systems import APPEND_ONLY
 from tasks.engine import CHAT
-from tasks.eventlog import CHUNK, START, write_entry
-from tasks.records import BreakerRules, NodeSpec, Usage
-from tasks.reports import Ending, Report
-from tasks.routing import tier
-from tasks.settings import RedisSettings
-from tasks.store import Store, script_call
+from tasks.queue.eventlog import CHUNK, START, write_entry
+from tasks.queue.prompt_profile import tier
+from tasks.queue.records import BreakerRules, NodeSpec, Usage
+from tasks.queue.reports import Ending, Report
+from tasks.redis.store import Store, script_call
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import chat_body
 from tests.redis_server import RedisServer
 

@@ -21,7 +21,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from bench.builtin_engine import cpu_seconds
-from tasks.settings import RedisSettings
+from tasks.runtime.settings import RedisSettings
 from tests.builtin.support import MODEL, SECRET, call, decode_leg, launched, started, wait_healthy
 from tests.cluster import Cluster, sse_events
 from tests.redis_server import RedisServer

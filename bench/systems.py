@@ -13,8 +13,8 @@ import psutil
 import requests
 
 from bench.peers import KEY
-from tasks.apikeys import ApiKey, key_digest
-from tasks.settings import RedisSettings
+from tasks.queue.apikeys import ApiKey, key_digest
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster, chat_body
 from tests.redis_server import RedisServer
 from tests.sim import Sim

@@ -14,8 +14,8 @@ from contextlib import ExitStack, redirect_stdout
 from itertools import pairwise
 from pathlib import Path
 
-from tasks.lease import CLOCK_LEASE, lease_holder
-from tasks.settings import RedisSettings
+from tasks.redis.lease import CLOCK_LEASE, lease_holder
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster, sse_events, text_of
 from tests.redis_server import RedisServer
 from tests.reliability.proxy import Proxy

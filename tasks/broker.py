@@ -11,7 +11,7 @@ from dramatiq import Broker, Consumer, Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
 from dramatiq.middleware import CurrentMessage, Retries
 
-from tasks.store import OUTAGES, Store
+from tasks.redis.store import OUTAGES, Store
 
 # Dramatiq knows the queues of all a worker's nodes by this one name, so they cost one connection.
 NODE_QUEUE = "nodes"

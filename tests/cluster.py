@@ -19,10 +19,10 @@ import psutil
 import requests
 
 from app.keys.local_admin import read_local_key
-from tasks import fleet, jobs, stats
-from tasks.children import inferq_command
-from tasks.settings import env_name, to_env
-from tasks.store import Store
+from tasks.queue import fleet, jobs, stats
+from tasks.redis.store import Store
+from tasks.runtime.children import inferq_command
+from tasks.runtime.settings import env_name, to_env
 from tests.sim import Sim
 from tests.support import free_port, until
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis.internal.conjecture import providers
 
 import app.scaling.etcd  # noqa: F401  (etcd3 must load protobuf before a gRPC test does)
-from tasks.settings import RedisSettings
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
 

@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tasks.answers import as_chunks, result_json
 from tasks.engine import CHAT, COMPLETIONS, MESSAGES, Output
-from tasks.eventlog import read_entry
-from tasks.records import Job, Usage
+from tasks.queue.answers import as_chunks, result_json
+from tasks.queue.eventlog import read_entry
+from tasks.queue.records import Job, Usage
 from workers.resume import read_progress
 from workers.transcript import Transcript
 

@@ -1,8 +1,8 @@
 import pytest
 
 from app.api.settings import GatewaySettings
-from tasks.errors import SetupError
-from tasks.settings import RedisSettings, load, to_env
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import RedisSettings, load, to_env
 from workers.settings import WorkerSettings
 
 

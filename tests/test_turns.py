@@ -1,6 +1,6 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from tasks.turns import Turns
+from tasks.redis.fair_semaphore import Turns
 from tests.support import until
 
 

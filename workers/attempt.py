@@ -11,7 +11,6 @@ import msgspec
 import redis
 from gevent.event import AsyncResult
 
-from tasks.bulk import parse_body
 from tasks.engine import (
     COMPLETIONS,
     EMBEDDINGS,
@@ -23,11 +22,12 @@ from tasks.engine import (
     Leg,
     Unreachable,
 )
-from tasks.logs import get_logger
-from tasks.records import Job
-from tasks.reports import Ending
-from tasks.routing import BYTES_A_TOKEN
-from tasks.store import Store
+from tasks.queue.bulk import parse_body
+from tasks.queue.prompt_profile import BYTES_A_TOKEN
+from tasks.queue.records import Job
+from tasks.queue.reports import Ending
+from tasks.redis.store import Store
+from tasks.runtime.logs import get_logger
 from workers.calls import engine_body, plan
 from workers.claims import Claim, Claims
 from workers.endings import ending_for, failed

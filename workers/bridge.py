@@ -8,11 +8,11 @@ import gevent
 import msgspec
 import redis
 
-from tasks.bridged import BridgedEngine, lease_name, list_engines, plain_url
-from tasks.errors import SetupError
-from tasks.lease import lease_call
-from tasks.logs import get_logger
-from tasks.store import Store, result_of
+from tasks.queue.added_engines import BridgedEngine, lease_name, list_engines, plain_url
+from tasks.redis.lease import lease_call
+from tasks.redis.store import Store, result_of
+from tasks.runtime.errors import SetupError
+from tasks.runtime.logs import get_logger
 from workers.describe import Placement, engine_spec
 from workers.engines.factory import open_engine
 from workers.host import Host

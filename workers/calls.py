@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Engine, Json
-from tasks.records import Job
+from tasks.queue.records import Job
 from workers.resume import can_be_continued, choice_count, read_progress, with_lower_limits
 
 

@@ -21,8 +21,8 @@ from tasks.engine import (
     Rejected,
     Unreachable,
 )
-from tasks.logs import get_logger
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.logs import get_logger
 from workers.node import LocalNode
 
 log = get_logger(__name__)

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import msgspec
 import redis
 
-from tasks.batcher import Batcher
-from tasks.bodies import body_start, whole_body
-from tasks.exchange import Commands
-from tasks.logreader import Pages, TextGone, whole_line
-from tasks.records import Job, NodeInfo
-from tasks.store import OUTAGES, Store, result_of, script_call
+from tasks.queue.bodies import body_start, whole_body
+from tasks.queue.log_pages import Pages, TextGone, whole_line
+from tasks.queue.records import Job, NodeInfo
+from tasks.redis.exchange import Commands
+from tasks.redis.shared_trips import Batcher
+from tasks.redis.store import OUTAGES, Store, result_of, script_call
 
 _FIRST_LINES = 16
 

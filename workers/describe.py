@@ -5,12 +5,12 @@ import socket
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tasks.bridged import BridgedEngine, plain_url
 from tasks.engine import Discovery, EngineSpec
-from tasks.errors import SetupError
-from tasks.records import BreakerRules, NodeInfo, NodeSpec
-from tasks.routing import tier
-from tasks.store import ms
+from tasks.queue.added_engines import BridgedEngine, plain_url
+from tasks.queue.prompt_profile import tier
+from tasks.queue.records import BreakerRules, NodeInfo, NodeSpec
+from tasks.redis.store import ms
+from tasks.runtime.errors import SetupError
 from workers.settings import WorkerSettings
 
 # Each change to a node touches the index of every one of its models.

@@ -3,9 +3,9 @@
 import msgspec
 
 from tasks.engine import Busy, Died, EngineError, Forbidden, OutOfQuota, Rejected, Unreachable
-from tasks.records import Failure
-from tasks.reports import Ending
-from tasks.store import ms
+from tasks.queue.records import Failure
+from tasks.queue.reports import Ending
+from tasks.redis.store import ms
 from workers.transcript import TooLong
 
 _BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 10.0

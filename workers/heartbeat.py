@@ -9,10 +9,10 @@ from gevent.event import Event
 
 from tasks.broker import NodeBroker
 from tasks.engine import Json
-from tasks.logs import get_logger
-from tasks.records import Readings
-from tasks.reports import Orders
-from tasks.store import ScriptCall, Store, ms, result_of, script_call
+from tasks.queue.records import Readings
+from tasks.queue.reports import Orders
+from tasks.redis.store import ScriptCall, Store, ms, result_of, script_call
+from tasks.runtime.logs import get_logger
 from workers.engines.gpu import read_gpus
 from workers.hosted import HostedEngine
 from workers.inbox import Inbox

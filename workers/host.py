@@ -8,8 +8,8 @@ import gevent
 from tasks.actors import declare_actors
 from tasks.broker import NodeBroker
 from tasks.engine import Engine
-from tasks.logs import get_logger
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.logs import get_logger
 from workers.attempt import Services
 from workers.claims import Claims
 from workers.describe import Placement

@@ -12,8 +12,8 @@ from gevent.event import Event
 from gevent.lock import Semaphore
 
 from tasks.engine import Discovery, Engine, EngineError, Json, Unreachable
-from tasks.errors import SetupError
-from tasks.logs import get_logger
+from tasks.runtime.errors import SetupError
+from tasks.runtime.logs import get_logger
 from workers.describe import Placement, describe
 from workers.node import LocalNode
 from workers.settings import WorkerSettings

@@ -5,10 +5,10 @@ from contextlib import closing, suppress
 
 import redis
 
-from tasks import fleet
 from tasks.engine import Call, Died, Fault, Json, Output, Rejected
-from tasks.reports import Ending
-from tasks.store import Store
+from tasks.queue import fleet
+from tasks.queue.reports import Ending
+from tasks.redis.store import Store
 from workers.endings import failed
 from workers.node import LocalNode
 

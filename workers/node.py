@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from tasks.engine import Engine, EngineLoad
-from tasks.records import NodeInfo, NodeSpec
+from tasks.queue.records import NodeInfo, NodeSpec
 from workers.liveness import Activity
 
 if TYPE_CHECKING:

@@ -8,13 +8,13 @@ import secrets
 import gevent
 from gevent.event import Event
 
-from tasks.errors import SetupError
-from tasks.eventlog import pack_blocks
-from tasks.logreader import read_logs
-from tasks.logs import get_logger
-from tasks.pieces import Piece, write_pieces
-from tasks.records import Job
-from tasks.store import Store, script_call
+from tasks.queue.eventlog import pack_blocks
+from tasks.queue.log_pages import read_logs
+from tasks.queue.records import Job
+from tasks.redis.pieces import Piece, write_pieces
+from tasks.redis.store import Store, script_call
+from tasks.runtime.errors import SetupError
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

@@ -8,11 +8,11 @@ import gevent
 import redis
 from gevent.event import Event
 
-from tasks.keys import PIECE
-from tasks.logs import get_logger
-from tasks.records import Failure
-from tasks.reports import OVER, PIECES_LOST, Ending, Report
-from tasks.store import OUTAGES, Store, ms, result_of, script_call
+from tasks.queue.records import Failure
+from tasks.queue.reports import OVER, PIECES_LOST, Ending, Report
+from tasks.redis.layout import PIECE
+from tasks.redis.store import OUTAGES, Store, ms, result_of, script_call
+from tasks.runtime.logs import get_logger
 from workers.packer import pack_for_ever
 from workers.transcript import Transcript
 from workers.uploads import Upload, is_large

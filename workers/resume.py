@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from tasks.deltas import is_plain_text
 from tasks.engine import CHAT, COMPLETIONS, Json, Resume
-from tasks.eventlog import CHUNK, read_entry
+from tasks.queue.deltas import is_plain_text
+from tasks.queue.eventlog import CHUNK, read_entry
 
 # With any of these the engine holds state that text does not carry, or the text is not only the answer.
 _STATEFUL = (

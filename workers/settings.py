@@ -2,8 +2,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tasks.engine import Role
-from tasks.keys import Policy
-from tasks.settings import setting
+from tasks.redis.layout import Policy
+from tasks.runtime.settings import setting
 
 FIRST_TOKEN_TIMEOUT, STALL_TIMEOUT = 120.0, 60.0
 MAX_ANSWER, MAX_EMBEDDINGS = 64 << 20, 256 << 20

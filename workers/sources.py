@@ -2,10 +2,10 @@
 
 import re
 
-from tasks.bridged import BridgedEngine, plain_url
 from tasks.engine import Engine
-from tasks.errors import SetupError
-from tasks.labels import check_labels
+from tasks.queue.added_engines import BridgedEngine, plain_url
+from tasks.queue.labels import check_labels
+from tasks.runtime.errors import SetupError
 from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
 from workers.describe import Placement, engine_spec
 from workers.engines.factory import launch_engine, open_engine

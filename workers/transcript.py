@@ -7,12 +7,12 @@ first token, the finish (it goes out with the usage and the job's end), and on r
 import re
 from typing import Any
 
-from tasks.answers import ENVELOPE, as_chunks
 from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output, Resume
-from tasks.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
-from tasks.records import Job, Usage
-from tasks.routing import profile
-from tasks.usage import is_count, read_usage, reasoning_tokens, updated_usage
+from tasks.queue.answers import ENVELOPE, as_chunks
+from tasks.queue.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
+from tasks.queue.prompt_profile import profile
+from tasks.queue.records import Job, Usage
+from tasks.queue.token_usage import is_count, read_usage, reasoning_tokens, updated_usage
 from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
 
 _PREAMBLE = frozenset(("message_start", "response.created", "response.queued", "response.in_progress"))

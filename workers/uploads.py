@@ -6,10 +6,10 @@ from contextlib import suppress
 import gevent
 import redis
 
-from tasks.eventlog import START, checksum, split_large
-from tasks.keys import PIECE
-from tasks.pieces import Piece, cut, write_pieces
-from tasks.store import OUTAGES, Store
+from tasks.queue.eventlog import START, checksum, split_large
+from tasks.redis.layout import PIECE
+from tasks.redis.pieces import Piece, cut, write_pieces
+from tasks.redis.store import OUTAGES, Store
 
 _RETRY = 0.1
 

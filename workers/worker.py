@@ -10,10 +10,10 @@ import gevent
 import redis
 from gevent.event import Event
 
-from tasks.errors import SetupError
-from tasks.logs import get_logger
-from tasks.memory import tune_memory
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.errors import SetupError
+from tasks.runtime.gc_tuning import tune_memory
+from tasks.runtime.logs import get_logger
 from workers.bridge import Bridge
 from workers.builtin.settings import BuiltinSettings
 from workers.host import Host

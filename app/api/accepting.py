@@ -5,9 +5,9 @@ import redis
 from app.api.errors import redis_unavailable
 from app.api.gateway import Gateway
 from app.intake.orders import Order
-from tasks.errors import Refusal
-from tasks.jobs import Accepted, Submission
-from tasks.store import script_call
+from tasks.queue.jobs import Accepted, Submission
+from tasks.redis.store import script_call
+from tasks.runtime.errors import Refusal
 
 
 def accept(state: Gateway, order: Order) -> Accepted:

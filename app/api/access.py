@@ -14,8 +14,8 @@ from app.api.gateway import gateway
 from app.api.incoming import admit
 from app.api.settings import is_loopback
 from app.intake.callers import ADMIN, Caller
-from tasks.apikeys import bad_key, find_key, key_digest
-from tasks.errors import Refusal
+from tasks.queue.apikeys import bad_key, find_key, key_digest
+from tasks.runtime.errors import Refusal
 
 Level = Literal["public", "key", "admin"]
 View = TypeVar("View", bound=Callable[..., Any])

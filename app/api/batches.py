@@ -16,8 +16,8 @@ from app.batches.settings import FileSettings
 from app.batches.views import batch_view, list_view
 from app.intake.bodies import invalid
 from app.webhooks.book import webhook_view
-from tasks.errors import Refusal
-from tasks.lease import CLOCK_LEASE, lease_holder
+from tasks.redis.lease import CLOCK_LEASE, lease_holder
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("batches", __name__, url_prefix="/v1/batches")
 

@@ -7,11 +7,11 @@ import redis
 from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
-from tasks.budget import redis_full
 from tasks.engine import MESSAGES, RESPONSES, Json
-from tasks.errors import Refusal, SetupError
-from tasks.logs import get_logger
-from tasks.records import Failure
+from tasks.queue.memory_limit import redis_full
+from tasks.queue.records import Failure
+from tasks.runtime.errors import Refusal, SetupError
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

@@ -31,8 +31,8 @@ from app.api.strict import refuse_the_unknown
 from app.dashboard import site
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
-from tasks.settings import RedisSettings
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.settings import RedisSettings
 
 
 def create_app(*settings: Any, local_key: str | None = None) -> Flask:

@@ -18,8 +18,8 @@ from app.batches.settings import LONGEST_RETENTION, MOST_FILE_BYTES, FileSetting
 from app.batches.space import MOST_FILES, held_by, spare_memory
 from app.batches.views import file_view, list_view
 from app.intake.bodies import invalid
-from tasks.errors import Refusal
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("files", __name__, url_prefix="/v1/files")
 

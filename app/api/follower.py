@@ -11,11 +11,11 @@ import redis
 
 from app.api.hub import Hub
 from app.api.results import answer_diverged, text_expired
-from tasks.errors import Refusal
-from tasks.eventlog import ENDED, START, Entry, Frame, checksum, follows, read_entry
-from tasks.logreader import Pages
-from tasks.records import Job, Record
-from tasks.store import result_of, script_call
+from tasks.queue.eventlog import ENDED, START, Entry, Frame, checksum, follows, read_entry
+from tasks.queue.log_pages import Pages
+from tasks.queue.records import Job, Record
+from tasks.redis.store import result_of, script_call
+from tasks.runtime.errors import Refusal
 
 # A response waits this long for a Redis that has gone, or less if its job would be over by then.
 _LONGEST_OUTAGE, _OUTAGE_MARGIN = 900.0, 60.0

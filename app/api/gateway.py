@@ -10,7 +10,7 @@ from app.api.known_keys import KnownKeys
 from app.api.settings import GatewaySettings
 from app.api.shares import BodyRooms, Places
 from app.intake.intake import Intake
-from tasks.store import Store
+from tasks.redis.store import Store
 
 S = TypeVar("S")
 

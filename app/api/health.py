@@ -3,9 +3,9 @@ from flask import Blueprint, Response
 from app.api.access import access
 from app.api.errors import json_response, redis_unavailable
 from app.api.gateway import gateway
-from tasks.budget import redis_full
-from tasks.errors import Refusal
-from tasks.fleet import any_ready
+from tasks.queue.fleet import any_ready
+from tasks.queue.memory_limit import redis_full
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("health", __name__)
 

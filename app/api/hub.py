@@ -13,10 +13,10 @@ import redis
 from gevent.event import Event
 
 from app.api.mailbox import Mailbox, out_of_date
-from tasks.errors import Refusal, SetupError
-from tasks.eventlog import read_frames
-from tasks.logs import get_logger
-from tasks.store import ScriptCall, Store, ms, script_call
+from tasks.queue.eventlog import read_frames
+from tasks.redis.store import ScriptCall, Store, ms, script_call
+from tasks.runtime.errors import Refusal, SetupError
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

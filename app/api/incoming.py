@@ -10,7 +10,7 @@ from gunicorn.http.errors import ParseException
 from app.api.gateway import gateway
 from app.api.shares import BodyRooms, Room
 from app.intake.callers import Caller
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 # The owner of requests to public routes. No key has this id.
 _NOBODY = ""

@@ -12,9 +12,9 @@ from app.api.inputs import client_socket, engine_headers, idempotency_key, read_
 from app.api.replies import stream_reply, whole_reply
 from app.intake.orders import Order
 from tasks.engine import ENDPOINTS, Json
-from tasks.errors import Refusal
-from tasks.jobs import unknown_model
-from tasks.models import list_aliases, list_models
+from tasks.queue.jobs import unknown_model
+from tasks.queue.models import list_aliases, list_models
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("inference", __name__)
 

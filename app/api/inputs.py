@@ -14,7 +14,7 @@ from app.api.gateway import gateway
 from app.api.incoming import body
 from app.intake.bodies import MOST_FORM_PARTS, as_struct, invalid, parse_object, without_bom
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 T = TypeVar("T")
 

@@ -13,7 +13,7 @@ from app.insight.slowness import explain
 from app.insight.status import read_status
 from app.insight.timeline import timeline
 from app.intake.bodies import invalid
-from tasks.fleet import fleet_events
+from tasks.queue.fleet import fleet_events
 
 blueprint = Blueprint("insight", __name__, url_prefix="/admin/api")
 

@@ -24,9 +24,9 @@ from app.api.webhooks import check_webhook
 from app.intake.bodies import invalid
 from app.intake.envelope import open_envelope
 from app.intake.orders import Order
-from tasks import jobs
-from tasks.errors import Refusal
-from tasks.records import STATUSES, Job
+from tasks.queue import jobs
+from tasks.queue.records import STATUSES, Job
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("jobs", __name__, url_prefix="/v1/jobs")
 

@@ -9,10 +9,10 @@ from app.api.errors import JobFailed, json_response, openai_error
 from app.api.results import open_result
 from app.webhooks.book import webhook_view
 from tasks.engine import Json
-from tasks.jobs import waiting_place
-from tasks.logreader import TextGone
-from tasks.records import Attempt, Job
-from tasks.store import Store
+from tasks.queue.jobs import waiting_place
+from tasks.queue.log_pages import TextGone
+from tasks.queue.records import Attempt, Job
+from tasks.redis.store import Store
 
 
 def job_summary(job: Job) -> Json:

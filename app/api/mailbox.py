@@ -6,8 +6,8 @@ from itertools import chain
 
 from gevent.event import Event
 
-from tasks.eventlog import Frame
-from tasks.store import Store
+from tasks.queue.eventlog import Frame
+from tasks.redis.store import Store
 
 _A_TRIP = 500
 # The PTTL of the record of a job that has not ended.

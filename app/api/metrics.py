@@ -17,9 +17,9 @@ from app.api.gateway import gateway
 from app.insight.alarms import Kind
 from app.insight.rollups import leading_models
 from app.insight.status import Status, read_status
-from tasks.keys import FIRST_TOKEN_BOUNDS
-from tasks.records import ROLES, Node
-from tasks.stats import ModelStats, Totals, count_slots
+from tasks.queue.records import ROLES, Node
+from tasks.queue.stats import ModelStats, Totals, count_slots
+from tasks.redis.layout import FIRST_TOKEN_BOUNDS
 
 blueprint = Blueprint("metrics", __name__)
 

@@ -12,12 +12,12 @@ from flask import Response
 from app.api.errors import JobFailed, error_body, error_event, redis_unavailable
 from app.api.follower import ClientGone, Follower
 from app.api.results import Result, large_data, open_result, patiently, text_expired
-from tasks.answers import envelope
 from tasks.engine import CHAT, COMPLETIONS
-from tasks.errors import Refusal
-from tasks.eventlog import CHUNK, LARGE, NAMED, USAGE, Entry, Large
-from tasks.logreader import TextGone
-from tasks.logs import get_logger
+from tasks.queue.answers import envelope
+from tasks.queue.eventlog import CHUNK, LARGE, NAMED, USAGE, Entry, Large
+from tasks.queue.log_pages import TextGone
+from tasks.runtime.errors import Refusal
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

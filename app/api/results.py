@@ -14,15 +14,15 @@ import gevent
 import redis
 from flask import Response
 
-from tasks.answers import result_json
-from tasks.errors import Refusal
-from tasks.eventlog import LARGE, START, WHOLE, Entry, Large, checksum, follows, read_entry
-from tasks.keys import PIECE
-from tasks.logreader import PAGE_BYTES, Pages, TextGone, piece_commands, whole_entries
-from tasks.logs import get_logger
-from tasks.records import Job
-from tasks.store import OUTAGES, Store, script_call
-from tasks.turns import Turns
+from tasks.queue.answers import result_json
+from tasks.queue.eventlog import LARGE, START, WHOLE, Entry, Large, checksum, follows, read_entry
+from tasks.queue.log_pages import PAGE_BYTES, Pages, TextGone, piece_commands, whole_entries
+from tasks.queue.records import Job
+from tasks.redis.fair_semaphore import Turns
+from tasks.redis.layout import PIECE
+from tasks.redis.store import OUTAGES, Store, script_call
+from tasks.runtime.errors import Refusal
+from tasks.runtime.logs import get_logger
 
 T = TypeVar("T")
 log = get_logger(__name__)

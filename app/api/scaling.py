@@ -10,9 +10,9 @@ from app.scaling import book, models
 from app.scaling.declaration import ModelSpec, check_spec
 from app.scaling.status import describe, describe_models, overview
 from tasks.engine import Role
-from tasks.errors import Refusal
-from tasks.keys import Policy
-from tasks.models import list_aliases, set_alias
+from tasks.queue.models import list_aliases, set_alias
+from tasks.redis.layout import Policy
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("scaling_api", __name__, url_prefix="/admin/api")
 

@@ -15,7 +15,7 @@ from gunicorn.workers.ggevent import GeventWorker
 
 from app.api.client_sockets import Corked, Paced
 from app.api.settings import GatewaySettings
-from tasks.memory import tune_memory
+from tasks.runtime.gc_tuning import tune_memory
 
 # Connections beyond the open responses, so that /health and refusals get through.
 _SPARE_CONNECTIONS = 1000

@@ -10,9 +10,9 @@ import hmac
 import secrets
 
 from app.intake.callers import ADMIN, Caller
-from tasks.apikeys import find_key, key_digest
-from tasks.errors import Refusal
-from tasks.store import Store, ms
+from tasks.queue.apikeys import find_key, key_digest
+from tasks.redis.store import Store, ms
+from tasks.runtime.errors import Refusal
 
 COOKIE = "inferq_session"
 LIFETIME = 7 * 86400

@@ -3,8 +3,8 @@ import os
 import socket
 from dataclasses import dataclass
 
-from tasks.errors import SetupError
-from tasks.settings import setting
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import setting
 
 
 def on_heroku() -> bool:

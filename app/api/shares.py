@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 
 import gevent
 
-from tasks.errors import Refusal
-from tasks.turns import Turns
+from tasks.redis.fair_semaphore import Turns
+from tasks.runtime.errors import Refusal
 
 
 class Places:

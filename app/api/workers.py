@@ -9,8 +9,8 @@ from app.api.inputs import read_form
 from app.fleet import changes, members, questions
 from app.fleet.changes import NewWorker, WorkerChange
 from app.intake.bodies import invalid
-from tasks.bridged import plain_url
-from tasks.records import Node
+from tasks.queue.added_engines import plain_url
+from tasks.queue.records import Node
 
 blueprint = Blueprint("workers", __name__)
 

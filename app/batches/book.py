@@ -13,9 +13,9 @@ from app.batches.space import quota_left
 from app.intake.bodies import invalid
 from app.intake.callers import Caller
 from tasks.engine import ENDPOINTS
-from tasks.errors import Refusal
-from tasks.records import Record
-from tasks.store import Store, ms
+from tasks.queue.records import Record
+from tasks.redis.store import Store, ms
+from tasks.runtime.errors import Refusal
 
 MOST_UNFINISHED = 100  # of one key
 _ID_PREFIX = "batch_"

@@ -7,9 +7,9 @@ from app.batches.text import BadInput, numbered_lines
 from app.batches.turns import Turn
 from app.intake.intake import Intake
 from app.intake.steering import without_steering
-from tasks.errors import Refusal
-from tasks.jobs import unknown_model
-from tasks.models import model_names
+from tasks.queue.jobs import unknown_model
+from tasks.queue.models import model_names
+from tasks.runtime.errors import Refusal
 
 
 class Check:

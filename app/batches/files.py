@@ -14,8 +14,8 @@ from app.batches.space import quota_left, spare_memory
 from app.batches.turns import give_way
 from app.intake.callers import Caller
 from app.intake.intake import Intake
-from tasks.errors import Refusal
-from tasks.store import Store, ms
+from tasks.redis.store import Store, ms
+from tasks.runtime.errors import Refusal
 
 CHUNK_BYTES = 128 << 10
 ID_PREFIX = "file-"

@@ -14,8 +14,8 @@ from app.batches.text import BadInput
 from app.batches.turns import give_way
 from app.intake.callers import Caller
 from app.intake.intake import Intake
-from tasks.errors import Refusal
-from tasks.models import model_names
+from tasks.queue.models import model_names
+from tasks.runtime.errors import Refusal
 
 
 def batch_from_upload(

@@ -13,12 +13,12 @@ from app.api.errors import JobFailed, openai_error
 from app.batches.files import CHUNK_BYTES, compress
 from app.batches.listing import INDEX_LIFE
 from app.batches.records import Batch, BatchStatus, Problem
-from tasks import jobs
-from tasks.answers import result_json
 from tasks.engine import Json
-from tasks.eventlog import Entry
-from tasks.records import Failure, Job, Usage
-from tasks.store import Store, result_of, script_call
+from tasks.queue import jobs
+from tasks.queue.answers import result_json
+from tasks.queue.eventlog import Entry
+from tasks.queue.records import Failure, Job, Usage
+from tasks.redis.store import Store, result_of, script_call
 
 _GATHER_SECONDS = 0.5
 _MOST_GATHERED = 200

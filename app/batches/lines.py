@@ -8,7 +8,7 @@ from app.batches.settings import MOST_REQUESTS
 from app.batches.text import BadInput
 from app.intake.bodies import check_body, parse_object
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 LONGEST_CUSTOM_ID = 512
 MOST_PROBLEMS = 100

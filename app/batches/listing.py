@@ -9,7 +9,7 @@ import msgspec
 from app.batches.records import Batch, File
 from app.batches.settings import LONGEST_RETENTION, LONGEST_WINDOW
 from app.intake.callers import Caller
-from tasks.store import Store, ms
+from tasks.redis.store import Store, ms
 
 R = TypeVar("R", bound=File | Batch)
 

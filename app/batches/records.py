@@ -3,8 +3,8 @@
 from typing import Literal
 
 from app.intake.callers import Caller
-from tasks.apikeys import ApiKey
-from tasks.records import Record, Usage
+from tasks.queue.apikeys import ApiKey
+from tasks.queue.records import Record, Usage
 
 BatchStatus = Literal[
     "validating", "in_progress", "finalizing", "cancelling", "completed", "failed", "expired", "cancelled"

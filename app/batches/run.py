@@ -17,13 +17,13 @@ from app.batches.text import numbered_lines
 from app.batches.turns import Turn
 from app.intake.callers import Caller
 from app.intake.intake import Intake, Order
-from tasks import jobs
-from tasks.budget import JOB_OVERHEAD
 from tasks.engine import Json
-from tasks.errors import Refusal
-from tasks.jobs import Submission
-from tasks.records import Failure, Job
-from tasks.store import ms, script_call
+from tasks.queue import jobs
+from tasks.queue.jobs import Submission
+from tasks.queue.memory_limit import JOB_OVERHEAD
+from tasks.queue.records import Failure, Job
+from tasks.redis.store import ms, script_call
+from tasks.runtime.errors import Refusal
 
 # Of one step, which keeps both the runner's turns and its bursts on Redis short.
 _MOST_LINES, _MOST_BYTES = 128, 1 << 20

@@ -20,11 +20,11 @@ from app.batches.records import Batch, Problem
 from app.batches.run import Run
 from app.batches.settings import RunnerSettings
 from app.intake.intake import Intake
-from tasks.errors import Refusal
-from tasks.lease import Lease
-from tasks.logs import get_logger
-from tasks.models import list_models
-from tasks.store import OUTAGES
+from tasks.queue.models import list_models
+from tasks.redis.lease import Lease
+from tasks.redis.store import OUTAGES
+from tasks.runtime.errors import Refusal
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

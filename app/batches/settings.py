@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from tasks.settings import setting
+from tasks.runtime.settings import setting
 
 MOST_REQUESTS = 50_000
 MOST_FILE_BYTES = 200 << 20

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from app.batches.settings import FileSettings
 from app.intake.intake import Intake
-from tasks.errors import Refusal
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 MOST_FILES = 10_000
 # Of the memory budget. Files and batch lines leave it free, so that they never get chat refused.

@@ -5,7 +5,7 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 # Blank lines are no requests, so they need a limit of their own.
 MOST_LINES = 2_000_000

@@ -4,7 +4,7 @@ import msgspec
 
 from app.batches.records import Batch, File
 from tasks.engine import Json
-from tasks.records import Usage
+from tasks.queue.records import Usage
 
 _ENDS = ("completed", "failed", "expired", "cancelled")
 

@@ -16,9 +16,9 @@ from app.chores.settings import CHORE_SETTINGS
 from app.intake.intake import Intake
 from app.webhooks.courier import Courier
 from tasks.broker import CHORE_QUEUE, chore_broker
-from tasks.logs import configure_logs, get_logger
-from tasks.settings import load
-from tasks.store import OUTAGES, Store
+from tasks.redis.store import OUTAGES, Store
+from tasks.runtime.logs import configure_logs, get_logger
+from tasks.runtime.settings import load
 
 log = get_logger(__name__)
 

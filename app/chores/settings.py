@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from app.batches.settings import RunnerSettings
 from app.intake.settings import QueueSettings
 from app.webhooks.settings import DestinationSettings, WebhookSettings
-from tasks.settings import LogSettings, RedisSettings, setting
+from tasks.runtime.settings import LogSettings, RedisSettings, setting
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from app.cli.options import with_settings
 from app.cli.submit import EXIT_INTERRUPTED
 from app.intake.bodies import parse_object, without_bom
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 EXIT_SOME_FAILED = 3
 _COUNT = click.IntRange(min=1, max=10**9)

@@ -11,9 +11,9 @@ import requests
 
 from app.cli.local.folder import running_url
 from app.keys.local_admin import read_local_key
-from tasks.datadir import data_dir
-from tasks.errors import Refusal, SetupError
-from tasks.settings import load, setting
+from tasks.runtime.datadir import data_dir
+from tasks.runtime.errors import Refusal, SetupError
+from tasks.runtime.settings import load, setting
 
 CONNECT_TIMEOUT = 5.0
 # The gateway sends keep-alives on a waiting stream, so this much silence means that it has gone.

@@ -6,8 +6,8 @@ from app.chores.settings import CHORE_SETTINGS
 from app.cli.options import with_settings
 from app.clock.settings import ClockSettings
 from app.scaling.settings import PlannerSettings
-from tasks.logs import configure_logs
-from tasks.settings import LogSettings, RedisSettings
+from tasks.runtime.logs import configure_logs
+from tasks.runtime.settings import LogSettings, RedisSettings
 
 CLOCK_SETTINGS: dict[str, type] = {
     "clock": ClockSettings,
@@ -24,7 +24,7 @@ def command(**settings: Any) -> None:
     """Run health checks, expiry, the planner and chores. Several clocks may run; one leads."""
     from app.clock import chores, expire, plan, probe, rollup
     from app.clock.clock import Clock
-    from tasks.store import open_store
+    from tasks.redis.store import open_store
 
     configure_logs(settings["logs"])
     store = open_store(settings["redis"])

@@ -1,10 +1,10 @@
 import click
 
 from app.cli.options import with_settings
-from tasks.errors import Refusal
-from tasks.fleet import dismiss_missing, missing_nodes
-from tasks.settings import RedisSettings
-from tasks.store import open_store
+from tasks.queue.fleet import dismiss_missing, missing_nodes
+from tasks.redis.store import open_store
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
 
 
 @click.command("dismiss")

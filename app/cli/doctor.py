@@ -16,14 +16,14 @@ from app.cli.client import printable
 from app.cli.local.append_only import LONGEST_PAUSE
 from app.cli.options import with_settings
 from app.scaling.status import overview
-from tasks.budget import Budget
-from tasks.connection import redis_address
-from tasks.errors import SetupError
-from tasks.fleet import list_nodes, missing_nodes
-from tasks.lease import CLOCK_LEASE, lease_holder
-from tasks.settings import RedisSettings, setting
-from tasks.stats import model_stats
-from tasks.store import POOL_SIZE, Store
+from tasks.queue.fleet import list_nodes, missing_nodes
+from tasks.queue.memory_limit import Budget
+from tasks.queue.stats import model_stats
+from tasks.redis.connection import redis_address
+from tasks.redis.lease import CLOCK_LEASE, lease_holder
+from tasks.redis.store import POOL_SIZE, Store
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import RedisSettings, setting
 
 PER_PROCESS = POOL_SIZE + 1
 GATEWAY_SILENCE = 10_000  # milliseconds after which a web process is not counted

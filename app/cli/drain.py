@@ -3,10 +3,10 @@ import time
 import click
 
 from app.cli.options import with_settings
-from tasks.errors import Refusal
-from tasks.fleet import drain_worker, get_nodes, list_nodes
-from tasks.settings import RedisSettings
-from tasks.store import open_store
+from tasks.queue.fleet import drain_worker, get_nodes, list_nodes
+from tasks.redis.store import open_store
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
 
 _POLL = 0.1
 

@@ -9,7 +9,7 @@ import os
 import re
 from pathlib import Path
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 LARGEST = 1 << 20
 _CURLY_QUOTES = ("\u201c", "\u201d", "\u201e", "\u2018", "\u2019")

@@ -11,10 +11,10 @@ from app.cli.options import with_settings
 from app.keys import book
 from app.keys.usage import parse_day, usage_csv, usage_rows
 from app.webhooks.book import secret_of
-from tasks.apikeys import ApiKey
-from tasks.records import DEFAULT_OWNER, PRIORITIES, Limits
-from tasks.settings import RedisSettings
-from tasks.store import open_store
+from tasks.queue.apikeys import ApiKey
+from tasks.queue.records import DEFAULT_OWNER, PRIORITIES, Limits
+from tasks.redis.store import open_store
+from tasks.runtime.settings import RedisSettings
 
 _CLOSED = " From now on, the API and the pages need a key. `inferq signin` opens the dashboard."
 _LIMIT = click.IntRange(1, book.LARGEST_LIMIT)

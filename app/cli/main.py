@@ -7,7 +7,7 @@ from pathlib import Path
 import click
 
 from app.cli.envfile import load_env_file
-from tasks.errors import EXIT_SETUP, Refusal, SetupError
+from tasks.runtime.errors import EXIT_SETUP, Refusal, SetupError
 
 COMMANDS = {
     "up": "Run everything on this machine.",

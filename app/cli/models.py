@@ -11,11 +11,11 @@ from app.scaling import models
 from app.scaling.declaration import parse_spec
 from app.scaling.status import describe_models
 from tasks.engine import Role
-from tasks.keys import Policy
-from tasks.models import list_aliases, set_alias
-from tasks.records import ROLES, Alias
-from tasks.settings import RedisSettings
-from tasks.store import open_store
+from tasks.queue.models import list_aliases, set_alias
+from tasks.queue.records import ROLES, Alias
+from tasks.redis.layout import Policy
+from tasks.redis.store import open_store
+from tasks.runtime.settings import RedisSettings
 
 
 @click.group("models")

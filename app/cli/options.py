@@ -7,7 +7,7 @@ from typing import Any, Literal, get_args, get_origin
 
 import click
 
-from tasks.settings import flag_name, load, value_type
+from tasks.runtime.settings import flag_name, load, value_type
 
 Command = Callable[..., Any]
 

@@ -7,8 +7,8 @@ import click
 from app.cli.options import with_settings
 from app.intake.rules import as_settings, offer_rules, store_rules
 from app.intake.settings import QueueSettings
-from tasks.settings import RedisSettings, flag_name
-from tasks.store import open_store
+from tasks.redis.store import open_store
+from tasks.runtime.settings import RedisSettings, flag_name
 
 
 @click.command("rules")

@@ -12,8 +12,8 @@ from app.scaling.by_hand import set_counts
 from app.scaling.settings import EtcdSettings
 from app.scaling.status import overview
 from tasks.engine import Role
-from tasks.settings import RedisSettings
-from tasks.store import Store, open_store
+from tasks.redis.store import Store, open_store
+from tasks.runtime.settings import RedisSettings
 
 COUNT = click.IntRange(min=0)
 

@@ -8,9 +8,9 @@ from app.cli.options import with_settings
 from app.scaling.providers import load_provider
 from app.scaling.scaler import Scaler
 from app.scaling.settings import ScalerSettings
-from tasks.logs import configure_logs, get_logger
-from tasks.settings import LogSettings, RedisSettings, to_env
-from tasks.store import open_store
+from tasks.redis.store import open_store
+from tasks.runtime.logs import configure_logs, get_logger
+from tasks.runtime.settings import LogSettings, RedisSettings, to_env
 
 log = get_logger(__name__)
 

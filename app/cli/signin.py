@@ -8,10 +8,10 @@ from app.api.sessions import sign_in_link
 from app.cli.client import ClientSettings, gateway_url
 from app.cli.options import with_settings
 from app.keys.local_admin import read_local_key
-from tasks.datadir import data_dir
-from tasks.errors import SetupError
-from tasks.settings import RedisSettings, setting
-from tasks.store import open_store
+from tasks.redis.store import open_store
+from tasks.runtime.datadir import data_dir
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import RedisSettings, setting
 
 
 @dataclass(frozen=True)

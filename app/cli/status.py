@@ -11,8 +11,8 @@ from app.cli.options import with_settings
 from app.insight.formats import count, duration, figure, plural, size
 from app.insight.slowness import Slowness, explain
 from app.insight.status import Report, read_status
-from tasks.settings import RedisSettings
-from tasks.store import open_store
+from tasks.redis.store import open_store
+from tasks.runtime.settings import RedisSettings
 
 _MOST_NODES = 40
 _MOST_EVENTS = 10

@@ -13,7 +13,7 @@ import requests
 from app.cli.client import Client, ClientSettings, Disconnected, printable
 from app.cli.options import with_settings
 from tasks.engine import CHAT
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 LONGEST_PROMPT = 32 << 20  # the gateway's default limit on a body
 RESUME_FOR = 20.0  # seconds without a new chunk after which a broken answer is given up

@@ -23,10 +23,10 @@ from app.scaling.providers.local import machine_gpus
 from app.scaling.scaler import SCALER_LEASE
 from app.scaling.settings import EtcdSettings, ScalerSettings
 from app.scaling.status import overview
-from tasks.datadir import data_dir
-from tasks.errors import SetupError
-from tasks.lease import lease_label
-from tasks.store import Store, open_store
+from tasks.redis.lease import lease_label
+from tasks.redis.store import Store, open_store
+from tasks.runtime.datadir import data_dir
+from tasks.runtime.errors import SetupError
 from workers.builtin.lookup import check_model
 from workers.builtin.settings import BuiltinSettings
 from workers.settings import WorkerSettings

@@ -9,9 +9,9 @@ from app.cli.options import with_settings
 from app.intake.settings import QueueSettings
 from app.keys.local_admin import make_local_key
 from app.webhooks.settings import DestinationSettings
-from tasks.datadir import data_dir
-from tasks.logs import configure_logs, get_logger
-from tasks.settings import LogSettings, RedisSettings
+from tasks.runtime.datadir import data_dir
+from tasks.runtime.logs import configure_logs, get_logger
+from tasks.runtime.settings import LogSettings, RedisSettings
 
 WEB_SETTINGS: dict[str, type] = {
     "gateway": GatewaySettings,
@@ -29,7 +29,7 @@ def command(**settings: Any) -> None:
     """Run the gateway: the API, the web form and the dashboard."""
     from app.api.server import serve
     from app.intake.rules import offer_rules
-    from tasks.store import open_store
+    from tasks.redis.store import open_store
 
     def make_app() -> Any:
         from app.api.factory import create_app

@@ -1,9 +1,9 @@
 import click
 
 from app.cli.options import with_settings
-from tasks.logs import configure_logs
-from tasks.settings import LogSettings, RedisSettings
-from tasks.store import open_store
+from tasks.redis.store import open_store
+from tasks.runtime.logs import configure_logs
+from tasks.runtime.settings import LogSettings, RedisSettings
 from workers.builtin.settings import BuiltinSettings
 from workers.settings import WorkerSettings
 from workers.worker import Worker

@@ -11,10 +11,10 @@ from typing import Any
 
 from app.chores.settings import CHORE_SETTINGS, ChoreSettings
 from app.clock.duty import Duty
-from tasks.children import python_command
-from tasks.logs import get_logger
-from tasks.settings import to_env
-from tasks.store import Store, ms
+from tasks.redis.store import Store, ms
+from tasks.runtime.children import python_command
+from tasks.runtime.logs import get_logger
+from tasks.runtime.settings import to_env
 
 log = get_logger(__name__)
 

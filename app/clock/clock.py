@@ -18,10 +18,10 @@ from apscheduler.schedulers.background import BackgroundScheduler
 
 from app.clock.duty import Duty
 from app.clock.settings import ClockSettings
-from tasks.errors import SetupError
-from tasks.lease import CLOCK_LEASE, Lease
-from tasks.logs import get_logger
-from tasks.store import OUTAGES, Store
+from tasks.redis.lease import CLOCK_LEASE, Lease
+from tasks.redis.store import OUTAGES, Store
+from tasks.runtime.errors import SetupError
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

@@ -1,7 +1,7 @@
 """Expires silent nodes and overdue jobs, and takes back attempts that nobody runs."""
 
 from app.clock.duty import Duty
-from tasks.store import Store, ms
+from tasks.redis.store import Store, ms
 
 _INTERVAL = 0.25
 # What scripts are told, so that a busy machine is not taken for an absent Redis.

@@ -3,7 +3,7 @@
 from app.clock.duty import Duty
 from app.scaling.planner import Planner
 from app.scaling.settings import PlannerSettings
-from tasks.store import Store
+from tasks.redis.store import Store
 
 TICK = 0.25
 

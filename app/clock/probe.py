@@ -2,7 +2,7 @@
 
 from app.clock.duty import Duty
 from app.clock.settings import ClockSettings
-from tasks.store import Store, ms
+from tasks.redis.store import Store, ms
 
 _MOST_PASSES = 200
 

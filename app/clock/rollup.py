@@ -2,7 +2,7 @@
 
 from app.clock.duty import Duty
 from app.insight import rollups
-from tasks.store import Store
+from tasks.redis.store import Store
 
 # Less than half of the shortest bucket, so that a late pass leaves none empty.
 _INTERVAL = 2.0

@@ -11,9 +11,9 @@ from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
 from app.batches.views import batch_view
 from app.dashboard.page import action, render, render_admin, see
 from app.intake.callers import ADMIN
-from tasks.errors import Refusal
-from tasks.lease import CLOCK_LEASE, lease_holder
-from tasks.models import model_names
+from tasks.queue.models import model_names
+from tasks.redis.lease import CLOCK_LEASE, lease_holder
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("batches", __name__)
 

@@ -19,11 +19,11 @@ from app.dashboard.page import render, see
 from app.insight.timing import timing
 from app.intake.bodies import invalid
 from app.intake.orders import Order
-from tasks import jobs
 from tasks.engine import CHAT, Json
-from tasks.errors import Refusal
-from tasks.models import list_aliases, list_models
-from tasks.records import Job
+from tasks.queue import jobs
+from tasks.queue.models import list_aliases, list_models
+from tasks.queue.records import Job
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("chat", __name__)
 

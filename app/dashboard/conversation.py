@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 
-from tasks.answers import result_json
 from tasks.engine import CHAT, COMPLETIONS, Json
-from tasks.eventlog import LARGE, Entry, Large, read_entry
-from tasks.jobs import get_body
-from tasks.logreader import Pages, TextGone, whole_entries
-from tasks.records import Job
-from tasks.store import Store
+from tasks.queue.answers import result_json
+from tasks.queue.eventlog import LARGE, Entry, Large, read_entry
+from tasks.queue.jobs import get_body
+from tasks.queue.log_pages import Pages, TextGone, whole_entries
+from tasks.queue.records import Job
+from tasks.redis.store import Store
 
 # A page is made whole in memory, so it shows only so much.
 _LONGEST_LOG, _LONGEST_JSON = 16 << 20, 1 << 20

@@ -16,9 +16,9 @@ from app.insight.slowness import key_names
 from app.insight.timeline import timeline
 from app.intake.bodies import invalid
 from app.webhooks.book import webhook_view
-from tasks import jobs
-from tasks.errors import Refusal
-from tasks.records import Job
+from tasks.queue import jobs
+from tasks.queue.records import Job
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("jobs", __name__, url_prefix="/admin/jobs")
 

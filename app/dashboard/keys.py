@@ -14,9 +14,9 @@ from app.intake.callers import ADMIN
 from app.intake.steering import ALLOWABLE
 from app.keys import book
 from app.keys.usage import USUAL_DAYS, usage_rows
-from tasks.errors import Refusal
-from tasks.models import model_names
-from tasks.records import DEFAULT_OWNER, PRIORITIES
+from tasks.queue.models import model_names
+from tasks.queue.records import DEFAULT_OWNER, PRIORITIES
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("keys", __name__, url_prefix="/admin/keys")
 

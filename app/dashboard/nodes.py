@@ -13,10 +13,10 @@ from app.insight.search import Query, find_jobs
 from app.insight.slowness import key_names
 from app.insight.status import read_status
 from app.intake.bodies import invalid
-from tasks.bridged import list_engines, plain_url
-from tasks.errors import Refusal
-from tasks.fleet import fleet_events
-from tasks.records import ROLES, Node
+from tasks.queue.added_engines import list_engines, plain_url
+from tasks.queue.fleet import fleet_events
+from tasks.queue.records import ROLES, Node
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("nodes", __name__, url_prefix="/admin/nodes")
 

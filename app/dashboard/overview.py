@@ -10,7 +10,7 @@ from app.insight.rollups import SPANS, leading_models, read_series
 from app.insight.search import Query, find_jobs
 from app.insight.slowness import explain, key_names
 from app.insight.status import read_status
-from tasks.fleet import fleet_events
+from tasks.queue.fleet import fleet_events
 
 blueprint = Blueprint("overview", __name__)
 

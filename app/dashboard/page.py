@@ -15,7 +15,7 @@ from app.api.errors import as_refusal
 from app.api.gateway import gateway
 from app.insight.status import Status, read_status
 from app.intake.bodies import as_struct
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 T = TypeVar("T")
 

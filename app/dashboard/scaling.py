@@ -10,9 +10,9 @@ from app.api.scaling import PolicyRequest
 from app.dashboard.page import action, form_struct, render_admin
 from app.scaling import book, models
 from app.scaling.status import overview
-from tasks.keys import Policy
-from tasks.models import list_aliases
-from tasks.records import ROLES
+from tasks.queue.models import list_aliases
+from tasks.queue.records import ROLES
+from tasks.redis.layout import Policy
 
 blueprint = Blueprint("scaling", __name__, url_prefix="/admin")
 

@@ -8,7 +8,7 @@ from app.api.gateway import gateway
 from app.api.settings import on_heroku
 from app.dashboard.page import own_path, render, see
 from app.intake.callers import ADMIN, Caller
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("signin", __name__)
 

@@ -18,7 +18,7 @@ from app.dashboard import batches, chat, jobs, keys, nodes, overview, scaling, s
 from app.dashboard.page import here, render, see
 from app.insight import formats
 from app.insight.timing import timing
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint(PAGES, __name__, template_folder="templates")
 for module in (signin, chat, batches, overview, nodes, jobs, keys, scaling):

@@ -8,13 +8,13 @@ from msgspec import Meta
 
 from app.fleet.members import Member, current_nodes, engine_url
 from app.intake.bodies import invalid
-from tasks import bridged, fleet
-from tasks.bridged import BridgedEngine, plain_url
-from tasks.errors import Refusal, SetupError
-from tasks.keys import Policy
-from tasks.labels import check_labels
-from tasks.models import check_name
-from tasks.store import Store
+from tasks.queue import added_engines, fleet
+from tasks.queue.added_engines import BridgedEngine, plain_url
+from tasks.queue.labels import check_labels
+from tasks.queue.models import check_name
+from tasks.redis.layout import Policy
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal, SetupError
 
 MOST_ENGINES = 4096
 
@@ -70,7 +70,7 @@ def add_worker(store: Store, asked: NewWorker) -> BridgedEngine:
         engine_url(node) == url and not node.info.engine_id and node.state not in ("lost", "draining")
         for node in current_nodes(store)
     )
-    if served or not bridged.add_engine(store, entry):
+    if served or not added_engines.add_engine(store, entry):
         raise Refusal(409, "worker_already_exists", f"The engine at {url} is already in the fleet.")
     return entry
 
@@ -83,7 +83,7 @@ def change_worker(store: Store, member: Member, change: WorkerChange) -> None:
     changes = {name: value for name, value in msgspec.structs.asdict(change).items() if value is not None}
     if member.entry:
         changes["labels"] = member.entry.labels | (change.labels or {})
-        bridged.update_engine(store, msgspec.structs.replace(member.entry, **changes))
+        added_engines.update_engine(store, msgspec.structs.replace(member.entry, **changes))
     elif changes:
         fleet.tell_nodes(store, member.nodes, "configure", changes=changes)
     if change.paused is not None:
@@ -94,7 +94,7 @@ def remove_worker(store: Store, member: Member) -> None:
     """All of the engine's nodes take nothing new, drain, and then leave."""
     live = [node for node in member.nodes if node.state != "lost"]
     if member.entry:
-        bridged.remove_engine(store, member.entry.id)
+        added_engines.remove_engine(store, member.entry.id)
     if any(node.info.engine_id for node in live):
         # Draining would stop the whole bridge. It lets the engine go once it misses the entry.
         fleet.pause_nodes(store, live, True)

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
-from tasks.bridged import BridgedEngine, list_engines, plain_url
 from tasks.engine import Json, Role
-from tasks.errors import Refusal
-from tasks.fleet import list_nodes
-from tasks.records import Node
-from tasks.store import Store
+from tasks.queue.added_engines import BridgedEngine, list_engines, plain_url
+from tasks.queue.fleet import list_nodes
+from tasks.queue.records import Node
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 WORKER_TYPES: dict[Role, str] = {"mixed": "regular", "prefill": "prefill", "decode": "decode"}
 

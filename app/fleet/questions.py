@@ -8,10 +8,10 @@ import msgspec
 
 from app.api.hub import Hub
 from app.fleet.members import address, public_id
-from tasks import fleet
 from tasks.actors import Question
 from tasks.engine import Json
-from tasks.records import Node
+from tasks.queue import fleet
+from tasks.queue.records import Node
 
 _LOAD_SECONDS, _FLUSH_SECONDS = 3.0, 15.0
 _ANSWER_BYTES = 2048

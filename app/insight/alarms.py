@@ -7,12 +7,12 @@ from msgspec import Struct
 
 from app.insight.formats import duration, plural
 from app.scaling.status import overview
-from tasks.bridged import unadopted
-from tasks.budget import Budget
-from tasks.fleet import missing_nodes
-from tasks.records import Node
-from tasks.stats import ModelStats
-from tasks.store import Store
+from tasks.queue.added_engines import unadopted
+from tasks.queue.fleet import missing_nodes
+from tasks.queue.memory_limit import Budget
+from tasks.queue.records import Node
+from tasks.queue.stats import ModelStats
+from tasks.redis.store import Store
 
 Kind = Literal[
     "no_clock",

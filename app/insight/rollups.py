@@ -13,10 +13,10 @@ import msgspec
 from msgspec import Struct
 
 from app.insight.status import by_model
-from tasks.fleet import list_nodes
-from tasks.keys import FIRST_TOKEN_BOUNDS
-from tasks.stats import ModelStats, Slots, count_slots, model_stats
-from tasks.store import Store
+from tasks.queue.fleet import list_nodes
+from tasks.queue.stats import ModelStats, Slots, count_slots, model_stats
+from tasks.redis.layout import FIRST_TOKEN_BOUNDS
+from tasks.redis.store import Store
 
 # Part of the key. Rollups of another version are left to expire, since they are only a day's charts.
 _VERSION = "1"

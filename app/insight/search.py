@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 
-from tasks import jobs
-from tasks.fleet import list_nodes
-from tasks.jobs import History
-from tasks.models import list_models
-from tasks.records import Job
-from tasks.store import Store
+from tasks.queue import jobs
+from tasks.queue.fleet import list_nodes
+from tasks.queue.jobs import History
+from tasks.queue.models import list_models
+from tasks.queue.records import Job
+from tasks.redis.store import Store
 
 LISTS = ("all", "queued", "running", "completed", "cancelled", "slow", "failed", "batch")
 MOST_SCANNED = 2000

@@ -10,11 +10,11 @@ from msgspec import Struct
 from app.insight.formats import duration, percent, plural
 from app.insight.timing import Timing, timing
 from app.keys.book import list_keys
-from tasks import jobs
-from tasks.fleet import fleet_events
-from tasks.records import DEFAULT_OWNER, FleetEvent, Job
-from tasks.stats import model_stats
-from tasks.store import Store
+from tasks.queue import jobs
+from tasks.queue.fleet import fleet_events
+from tasks.queue.records import DEFAULT_OWNER, FleetEvent, Job
+from tasks.queue.stats import model_stats
+from tasks.redis.store import Store
 
 MOST_JOBS = 2000  # of each history
 MOST_ROWS = 20

@@ -8,11 +8,11 @@ from msgspec import Struct
 
 from app.insight.alarms import Alarm, find_alarms
 from tasks.engine import Role
-from tasks.fleet import list_nodes
-from tasks.lease import CLOCK_LEASE, lease_label
-from tasks.records import Node
-from tasks.stats import ModelStats, Slots, count_slots, model_stats, queue_counts
-from tasks.store import Store
+from tasks.queue.fleet import list_nodes
+from tasks.queue.records import Node
+from tasks.queue.stats import ModelStats, Slots, count_slots, model_stats, queue_counts
+from tasks.redis.lease import CLOCK_LEASE, lease_label
+from tasks.redis.store import Store
 
 
 class ModelReport(Struct):

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from app.insight.formats import duration, plural
-from tasks.records import Attempt, Job
+from tasks.queue.records import Attempt, Job
 
 OUTCOMES = {
     "node_lost": "The node went silent.",

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tasks.records import Job
+from tasks.queue.records import Job
 
 
 @dataclass(frozen=True)

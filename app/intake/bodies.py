@@ -8,8 +8,8 @@ from urllib.parse import parse_qsl
 import msgspec
 
 from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES, Json
-from tasks.errors import Refusal
-from tasks.models import check_name
+from tasks.queue.models import check_name
+from tasks.runtime.errors import Refusal
 
 T = TypeVar("T")
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from tasks.apikeys import ApiKey
-from tasks.errors import Refusal
-from tasks.records import DEFAULT_OWNER, PRIORITIES, Priority
+from tasks.queue.apikeys import ApiKey
+from tasks.queue.records import DEFAULT_OWNER, PRIORITIES, Priority
+from tasks.runtime.errors import Refusal
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import msgspec
 
 from app.intake.bodies import as_struct, invalid, parse_object, without_bom
 from tasks.engine import ENDPOINTS
-from tasks.records import Priority
+from tasks.queue.records import Priority
 
 _MOST_METADATA = 4096
 

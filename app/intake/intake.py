@@ -12,13 +12,13 @@ from app.intake.orders import Order as Order
 from app.intake.orders import digest, examine
 from app.intake.rules import rules_of
 from app.intake.settings import QueueSettings
-from tasks import jobs
-from tasks.budget import Budget, redis_full
-from tasks.durability import Durability
-from tasks.errors import Refusal
-from tasks.jobs import Accepted, Submission
-from tasks.records import Job, Kind, Priority
-from tasks.store import Store, ms
+from tasks.queue import jobs
+from tasks.queue.jobs import Accepted, Submission
+from tasks.queue.memory_limit import Budget, redis_full
+from tasks.queue.records import Job, Kind, Priority
+from tasks.redis.durability import Durability
+from tasks.redis.store import Store, ms
+from tasks.runtime.errors import Refusal
 
 _USUAL_CLASS: dict[Kind, Priority] = {"request": "interactive", "job": "normal", "batch": "batch"}
 _JOB_WAIT = 86400

@@ -19,9 +19,9 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any, TypeVar
 
 from app.intake.bodies import is_simple
-from tasks.children import python_command
-from tasks.errors import Refusal
-from tasks.turns import Turns
+from tasks.redis.fair_semaphore import Turns
+from tasks.runtime.children import python_command
+from tasks.runtime.errors import Refusal
 
 T = TypeVar("T")
 # A function of a module. It takes a body and other arguments, and returns something small and a body.

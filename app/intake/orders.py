@@ -9,12 +9,12 @@ import msgspec
 from app.intake.bodies import check_body, output_limit, parse_object, without_bom, without_fractions
 from app.intake.callers import Caller
 from app.intake.steering import cache_salt, without_steering
-from tasks.answer_size import expected_bytes
-from tasks.bulk import Span, find_bulk
 from tasks.engine import Json
-from tasks.errors import Refusal
-from tasks.records import Kind, Priority
-from tasks.routing import Profile, profile
+from tasks.queue.answer_size import expected_bytes
+from tasks.queue.bulk import Span, find_bulk
+from tasks.queue.prompt_profile import Profile, profile
+from tasks.queue.records import Kind, Priority
+from tasks.runtime.errors import Refusal
 
 
 def new_job_id() -> str:

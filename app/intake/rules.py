@@ -5,8 +5,8 @@ import hashlib
 import msgspec
 
 from app.intake.settings import QueueSettings
-from tasks.records import Rules
-from tasks.store import Store, ms
+from tasks.queue.records import Rules
+from tasks.redis.store import Store, ms
 
 
 def rules_of(settings: QueueSettings) -> Rules:

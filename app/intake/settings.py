@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 
-from tasks.durability import Level
-from tasks.keys import Policy
-from tasks.settings import setting
+from tasks.redis.durability import Level
+from tasks.redis.layout import Policy
+from tasks.runtime.settings import setting
 
 
 @dataclass(frozen=True)

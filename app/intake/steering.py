@@ -8,7 +8,7 @@ import msgspec
 from app.intake.bodies import invalid
 from app.intake.callers import Caller
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 # Each field of vLLM, SGLang or llama.cpp, with the values beside null that ask for nothing.
 STEERING: dict[str, tuple[Any, ...]] = {

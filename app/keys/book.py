@@ -8,12 +8,12 @@ import msgspec
 from app.batches.book import cancel_batches_of
 from app.intake.bodies import invalid
 from app.intake.steering import ALLOWABLE
-from tasks.apikeys import ApiKey, key_digest
 from tasks.engine import Json
-from tasks.errors import Refusal
-from tasks.models import check_name
-from tasks.records import Limits, Priority
-from tasks.store import Store
+from tasks.queue.apikeys import ApiKey, key_digest
+from tasks.queue.models import check_name
+from tasks.queue.records import Limits, Priority
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 MOST_KEYS = 10_000
 MOST_MODELS = 100

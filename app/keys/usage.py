@@ -10,8 +10,8 @@ import msgspec
 from app.batches.spreadsheet import defuse
 from app.intake.bodies import invalid
 from app.keys.book import list_keys
-from tasks.keys import USAGE_DAYS
-from tasks.store import Store
+from tasks.redis.layout import USAGE_DAYS
+from tasks.redis.store import Store
 
 USUAL_DAYS = 30
 _EPOCH = date(1970, 1, 1)

@@ -26,7 +26,7 @@ from app.scaling.policy import Advice, Memory, Supply
 from app.scaling.redis_board import RedisBoard
 from app.scaling.settings import EtcdSettings
 from tasks.engine import Role
-from tasks.store import Store, ms
+from tasks.redis.store import Store, ms
 
 T = TypeVar("T")
 

@@ -9,8 +9,8 @@ from app.scaling.book import Entry, Plan, PlannerReport
 from app.scaling.handshake import BoardDown, Coordinator
 from app.scaling.settings import EtcdSettings
 from tasks.engine import Role
-from tasks.errors import Refusal, SetupError
-from tasks.store import Store
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal, SetupError
 
 POLL = 0.1
 PUBLISH_WAIT = 3.0

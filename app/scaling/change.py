@@ -3,7 +3,7 @@
 import dataclasses
 
 from app.scaling.providers import Inventory, Member, ScaleRequest
-from tasks.logs import get_logger
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

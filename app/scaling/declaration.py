@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta
 
 from tasks.engine import Role
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 MOST_WORKERS = 1000
 

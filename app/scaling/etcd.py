@@ -10,7 +10,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from app.scaling.handshake import BoardDown
 from app.scaling.settings import EtcdSettings
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 # etcd3's generated code loads only on protobuf's Python implementation, which is chosen when protobuf is
 # first imported. Child processes, such as engines, must not inherit that choice.

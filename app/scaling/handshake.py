@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 from tasks.engine import Role
-from tasks.logs import get_logger
-from tasks.records import ROLES
+from tasks.queue.records import ROLES
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

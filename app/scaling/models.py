@@ -13,13 +13,13 @@ from app.scaling import book
 from app.scaling.declaration import MOST_WORKERS, Declaration, ModelSpec, PoolSpec, invalid, parse_spec
 from app.scaling.handshake import Board, BoardDown
 from app.scaling.settings import EtcdSettings
-from tasks import models
 from tasks.engine import Role
-from tasks.errors import Refusal
-from tasks.jobs import unknown_model
-from tasks.keys import Policy
-from tasks.records import ROLES
-from tasks.store import Store
+from tasks.queue import models
+from tasks.queue.jobs import unknown_model
+from tasks.queue.records import ROLES
+from tasks.redis.layout import Policy
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 MOST_MODELS = 500
 # Beyond the start deadline: time to decide, and for the provider to hear of it.

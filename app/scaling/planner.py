@@ -18,12 +18,12 @@ from app.scaling.providers import Pool
 from app.scaling.settings import PlannerSettings
 from app.scaling.workers import Worker, in_pool
 from tasks.engine import Role
-from tasks.fleet import list_nodes
-from tasks.jobs import waiting_jobs
-from tasks.logs import get_logger
-from tasks.records import Node
-from tasks.stats import ModelStats, model_stats
-from tasks.store import Store
+from tasks.queue.fleet import list_nodes
+from tasks.queue.jobs import waiting_jobs
+from tasks.queue.records import Node
+from tasks.queue.stats import ModelStats, model_stats
+from tasks.redis.store import Store
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

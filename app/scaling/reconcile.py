@@ -9,7 +9,7 @@ from app.scaling.change import Change, replicas
 from app.scaling.providers import Inventory, Member, Pool, Provider, ScaleRequest
 from app.scaling.settings import ScalerSettings
 from app.scaling.workers import Worker
-from tasks.logs import get_logger
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

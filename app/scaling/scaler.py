@@ -16,12 +16,12 @@ from app.scaling.providers import Inventory, Pool, Provider, ProviderError
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
 from app.scaling.workers import seen_by_pool
-from tasks.errors import EXIT_SETUP
-from tasks.fleet import drain_worker, get_nodes, list_nodes
-from tasks.lease import Lease
-from tasks.logs import get_logger
-from tasks.records import Node
-from tasks.store import Store
+from tasks.queue.fleet import drain_worker, get_nodes, list_nodes
+from tasks.queue.records import Node
+from tasks.redis.lease import Lease
+from tasks.redis.store import Store
+from tasks.runtime.errors import EXIT_SETUP
+from tasks.runtime.logs import get_logger
 
 SCALER_LEASE = "scaler"
 

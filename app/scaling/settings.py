@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-from tasks.settings import setting
+from tasks.runtime.settings import setting
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from app.scaling.handshake import UNSET
 from app.scaling.providers import Pool
 from app.scaling.workers import in_pool
 from tasks.engine import Role
-from tasks.fleet import list_nodes
-from tasks.models import list_models
-from tasks.records import ROLES, Node
-from tasks.store import Store
+from tasks.queue.fleet import list_nodes
+from tasks.queue.models import list_models
+from tasks.queue.records import ROLES, Node
+from tasks.redis.store import Store
 
 
 class PoolStatus(Struct):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from tasks.engine import Role
-from tasks.records import Node
+from tasks.queue.records import Node
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Literal
 import msgspec
 
 from tasks.engine import Json
-from tasks.records import Record
-from tasks.store import Store
+from tasks.queue.records import Record
+from tasks.redis.store import Store
 
 EventStatus = Literal["pending", "delivered", "failed"]
 

@@ -16,10 +16,10 @@ from app.webhooks.book import Event, EventStatus, secret_of
 from app.webhooks.sending import Forbidden, Undelivered, post
 from app.webhooks.settings import DestinationSettings, WebhookSettings
 from tasks.engine import Json
-from tasks.errors import Refusal
-from tasks.jobs import get_job
-from tasks.logs import get_logger
-from tasks.store import Store, ms
+from tasks.queue.jobs import get_job
+from tasks.redis.store import Store, ms
+from tasks.runtime.errors import Refusal
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

@@ -1,8 +1,8 @@
 import ipaddress
 from dataclasses import dataclass
 
-from tasks.errors import SetupError
-from tasks.settings import setting
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import setting
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from bench.chaos.client import Failed, Stream
 from bench.chaos.fleet import SETTINGS, Fleet
-from tasks import jobs, stats
-from tasks.settings import RedisSettings
+from tasks.queue import jobs, stats
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer
 from tests.reliability.proxy import Proxy

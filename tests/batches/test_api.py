@@ -11,7 +11,7 @@ import pytest
 import requests
 
 from app.batches.settings import MOST_FILE_BYTES
-from tasks.eventlog import read_entry
+from tasks.queue.eventlog import read_entry
 from tests.batches.support import CHAT, content, ended, jsonl, line, results, show, start, upload
 from tests.cluster import text_of
 from tests.sim import answer, embedding

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from app.cli.batch import command
 from app.cli.batching.progress import Meter, follow
 from app.cli.client import Client, Disconnected
-from tasks.errors import Refusal, SetupError
+from tasks.runtime.errors import Refusal, SetupError
 from tests.batches.support import jsonl, line
 from tests.sim import answer
 from tests.support import until

@@ -2,8 +2,8 @@
 
 import psutil
 
-from tasks.fleet import forget_node
-from tasks.settings import RedisSettings
+from tasks.queue.fleet import forget_node
+from tasks.runtime.settings import RedisSettings
 from tests.batches.support import content, ended, line, results, show, start
 from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer

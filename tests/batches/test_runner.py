@@ -17,10 +17,10 @@ from app.batches.text import BadInput
 from app.intake.callers import ADMIN
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
-from tasks import jobs
-from tasks.errors import Refusal
-from tasks.eventlog import START, WHOLE, write_entry
-from tasks.models import declare_model
+from tasks.queue import jobs
+from tasks.queue.eventlog import START, WHOLE, write_entry
+from tasks.queue.models import declare_model
+from tasks.runtime.errors import Refusal
 from tests.batches.support import CHAT, jsonl, line
 from tests.support import until
 

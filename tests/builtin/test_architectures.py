@@ -5,7 +5,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.builtin.tiny import (
     WINDOW,
     Local,

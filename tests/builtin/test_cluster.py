@@ -7,8 +7,8 @@ import openai
 import pytest
 import transformers
 
-from tasks import fleet
-from tasks.settings import RedisSettings
+from tasks.queue import fleet
+from tasks.runtime.settings import RedisSettings
 from tests.builtin.support import MODEL, SECRET
 from tests.builtin.tiny import generate, prompt_of, reference
 from tests.cli.running import private_cluster, start_up

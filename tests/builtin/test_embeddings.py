@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tasks.engine import CHAT, EMBEDDINGS
-from tasks.errors import Refusal, SetupError
+from tasks.runtime.errors import Refusal, SetupError
 from tests.builtin.support import EMBEDDER
 from tests.builtin.tiny import byte_tokenizer, load
 from workers.builtin.server import Request

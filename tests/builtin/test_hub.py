@@ -7,7 +7,7 @@ from flask import Flask, Response, abort
 from huggingface_hub import constants
 from werkzeug.serving import make_server
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.builtin.hub import ModelFiles
 
 COMMIT = "c0ffee" + "0" * 34

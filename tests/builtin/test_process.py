@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from tasks.engine import CHAT, Busy, Died, Rejected, Resume, Unreachable
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.builtin.support import call, decode_leg, hear, launched, started, wait_healthy
 from tests.support import until
 from workers.engines.transport import Transport

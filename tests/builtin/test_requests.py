@@ -1,6 +1,6 @@
 import pytest
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from tests.builtin.support import hear
 from tests.builtin.test_sampling import PERSON, schema_format
 from tests.builtin.tiny import END, byte_tokenizer

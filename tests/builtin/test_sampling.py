@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from tests.builtin.tiny import END, prompt_of, reference
 from workers.builtin.params import Completion
 from workers.builtin.sampling import Sampler

@@ -2,7 +2,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from tests.builtin.support import call
 from tests.builtin.tiny import BLOCK_BYTES, Local, load, prompt_of
 from workers.builtin.server import Request

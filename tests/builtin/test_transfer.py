@@ -3,7 +3,7 @@ import socket
 
 import pytest
 
-from tasks.errors import Refusal, SetupError
+from tasks.runtime.errors import Refusal, SetupError
 from tests.builtin.support import SECRET, hear
 from tests.builtin.tiny import BLOCK_BYTES, Local, prompt_of, save_model
 from tests.support import until

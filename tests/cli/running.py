@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import psutil
 
-from tasks.settings import RedisSettings
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import PATIENT, Cluster, Web
 from tests.support import free_port, until
 

@@ -8,7 +8,7 @@ import pytest
 
 from app.cli.local import append_only
 from app.cli.local.append_only import Rewriter, cut_damage, ends_badly, newest_file
-from tasks import jobs
+from tasks.queue import jobs
 from tests.cli.running import private_cluster, start_up
 from tests.redis_server import RedisServer
 from tests.support import until

@@ -4,8 +4,8 @@ import pytest
 from click.testing import CliRunner
 
 from app.cli import doctor
-from tasks.lease import CLOCK_LEASE, Lease
-from tasks.settings import RedisSettings
+from tasks.redis.lease import CLOCK_LEASE, Lease
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
 from tests.support import free_port

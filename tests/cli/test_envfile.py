@@ -3,7 +3,7 @@ import os
 import pytest
 
 from app.cli.envfile import LARGEST, load_env_file, read_env_file
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 TEXT = """# settings
 REDIS_URL=redis://127.0.0.1:6379/0

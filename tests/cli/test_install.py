@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from app.cli.local.install import redis_program
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.cli.programs import bare_path, script
 
 REDIS = shutil.which("redis-server")

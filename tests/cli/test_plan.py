@@ -7,8 +7,8 @@ import pytest
 from app.cli.local import plan
 from app.cli.local.plan import UpSettings, WorkerPlan
 from app.cli.up import UP_SETTINGS
-from tasks.errors import SetupError
-from tasks.settings import load
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import load
 from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
 from workers.settings import WorkerSettings
 

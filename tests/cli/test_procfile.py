@@ -5,8 +5,8 @@ from contextlib import suppress
 import psutil
 import requests
 
-from tasks.children import python_command
-from tasks.lease import CLOCK_LEASE, lease_holder
+from tasks.redis.lease import CLOCK_LEASE, lease_holder
+from tasks.runtime.children import python_command
 from tests.cli.programs import ROOT
 from tests.cli.running import alive
 from tests.cluster import Web

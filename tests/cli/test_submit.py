@@ -8,9 +8,9 @@ from click.testing import CliRunner
 
 from app.cli import submit
 from app.cli.client import Client, ClientSettings
-from tasks.children import inferq_command
-from tasks.errors import Refusal, SetupError
-from tasks.models import declare_model, remove_model
+from tasks.queue.models import declare_model, remove_model
+from tasks.runtime.children import inferq_command
+from tasks.runtime.errors import Refusal, SetupError
 from tests.sim import answer
 from tests.support import free_port, until
 

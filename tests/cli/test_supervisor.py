@@ -7,8 +7,8 @@ import pytest
 
 from app.cli.local.console import Console
 from app.cli.local.supervisor import Child, Stage, Supervisor
-from tasks.children import inferq_command
-from tasks.errors import SetupError
+from tasks.runtime.children import inferq_command
+from tasks.runtime.errors import SetupError
 from tests.support import free_port, until
 
 

@@ -11,8 +11,8 @@ import stat
 import pytest
 import requests
 
-from tasks.datadir import redis_socket
-from tasks.errors import EXIT_SETUP
+from tasks.runtime.datadir import redis_socket
+from tasks.runtime.errors import EXIT_SETUP
 from tests.cli.running import alive, private_cluster, start_up
 from tests.cluster import chat_body, text_of
 from tests.sim import answer, engine_cmd

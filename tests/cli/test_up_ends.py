@@ -10,11 +10,11 @@ import requests
 
 from app.scaling.models import local_model
 from app.scaling.status import overview
-from tasks.bridged import BridgedEngine, add_engine
-from tasks.datadir import redis_socket
-from tasks.errors import EXIT_SETUP
-from tasks.fleet import drain_worker, forget_node
-from tasks.store import OUTAGES
+from tasks.queue.added_engines import BridgedEngine, add_engine
+from tasks.queue.fleet import drain_worker, forget_node
+from tasks.redis.store import OUTAGES
+from tasks.runtime.datadir import redis_socket
+from tasks.runtime.errors import EXIT_SETUP
 from tests.cli.running import alive, private_cluster, start_up
 from tests.cluster import FRAIL, chat_body, sse_events, text_of
 from tests.sim import answer, engine_cmd

@@ -8,7 +8,7 @@ from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
 from app.scaling import book
-from tasks.models import get_model
+from tasks.queue.models import get_model
 from tests.cluster import chat_body
 from tests.sim import answer
 from tests.support import until

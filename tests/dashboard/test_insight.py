@@ -17,9 +17,9 @@ from app.intake.settings import QueueSettings
 from app.scaling import book, models
 from app.scaling.declaration import ModelSpec
 from tasks.engine import CHAT
-from tasks.records import Attempt, Job, Usage
-from tasks.settings import RedisSettings
-from tasks.store import Store
+from tasks.queue.records import Attempt, Job, Usage
+from tasks.redis.store import Store
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import chat_body
 from tests.queue.rig import open_rig
 from tests.redis_server import RedisServer

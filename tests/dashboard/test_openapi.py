@@ -28,7 +28,7 @@ import json
 from app.api.factory import create_app
 from app.api.openapi import routes
 from app.cli.web import WEB_SETTINGS
-from tasks.settings import load
+from tasks.runtime.settings import load
 app = create_app(*(load(each, {}) for each in WEB_SETTINGS.values()))
 print(json.dumps([route for route, _ in routes(app)]))
 """

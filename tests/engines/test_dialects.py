@@ -17,7 +17,7 @@ from tasks.engine import (
     EngineLoad,
     Unreachable,
 )
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.engines.calls import PROMPT, call, finish_of, text_of
 from tests.engines.test_openai import http, scripted
 from tests.sim import Sim, answer, tokens

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Busy, Call, Fault, Rejected, Resume, Unreachable
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.engines.calls import PROMPT, call, finish_of, run_split, text_of
 from tests.sim import answer, embedding
 from tests.sim.scheduler import byte_tokenizer

@@ -25,7 +25,7 @@ from tasks.engine import (
     Rejected,
     Unreachable,
 )
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.engines.calls import PROMPT, call, finish_of, text_of
 from tests.sim import Sim, answer
 from tests.support import until

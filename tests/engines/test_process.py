@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from tasks.engine import EngineError, EngineSpec
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.engines.calls import PROMPT, call, text_of
 from tests.sim import answer, engine_cmd
 from tests.support import until

@@ -3,7 +3,7 @@
 import pytest
 
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.engines.calls import PROMPT, call, run_split, text_of
 from tests.sim import answer, tokens
 

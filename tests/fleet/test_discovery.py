@@ -4,8 +4,8 @@ from unittest import mock
 import gevent.event
 import pytest
 
-from tasks.bridged import BridgedEngine
 from tasks.engine import Fault, Unreachable
+from tasks.queue.added_engines import BridgedEngine
 from workers import hosted
 from workers.describe import Placement
 from workers.settings import WorkerSettings

@@ -1,6 +1,6 @@
 import signal
 
-from tasks.errors import EXIT_SETUP
+from tasks.runtime.errors import EXIT_SETUP
 from tests.cluster import FRAIL, sse_events, text_of
 from tests.sim import answer
 from tests.support import free_port, until

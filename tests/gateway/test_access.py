@@ -4,8 +4,8 @@ import stat
 import pytest
 
 from app.keys.book import KeyRequest, create_key
-from tasks.errors import EXIT_SETUP
-from tasks.models import declare_model
+from tasks.queue.models import declare_model
+from tasks.runtime.errors import EXIT_SETUP
 from tests.cluster import chat_body
 from tests.support import free_port
 

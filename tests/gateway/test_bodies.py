@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.intake.bodies import MOST_PARTS, has_more_parts
-from tasks import bulk, jobs
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
-from tasks.models import declare_model
-from tasks.routing import profile
+from tasks.queue import bulk, jobs
+from tasks.queue.models import declare_model
+from tasks.queue.prompt_profile import profile
 from tests.cluster import chat_body
 
 TEXT = st.text('\\",[{é ', max_size=6)

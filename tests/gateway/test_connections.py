@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from app.keys.book import KeyRequest, create_key
-from tasks.models import declare_model
+from tasks.queue.models import declare_model
 from tests.cluster import Web, chat_body
 from tests.support import free_port, until
 

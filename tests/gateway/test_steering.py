@@ -6,8 +6,8 @@ import pytest
 
 from app.intake.steering import STEERING
 from app.keys.book import KeyRequest, create_key, revoke_key
-from tasks import jobs
-from tasks.models import declare_model
+from tasks.queue import jobs
+from tasks.queue.models import declare_model
 from tests.batches.support import ended, line, start
 from tests.cluster import chat_body
 

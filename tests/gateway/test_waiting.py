@@ -11,9 +11,9 @@ import pytest
 
 from app.api.follower import Follower
 from app.api.hub import Hub
-from tasks import jobs
-from tasks.errors import Refusal
-from tasks.models import declare_model
+from tasks.queue import jobs
+from tasks.queue.models import declare_model
+from tasks.runtime.errors import Refusal
 from tests.cluster import chat_body, sse_events, text_of
 from tests.queue.rig import open_rig
 from tests.sim import answer

@@ -10,7 +10,7 @@ from click.testing import CliRunner
 
 from app.cli.keys import command
 from app.keys.book import KeyRequest, create_key, revoke_key
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from tests.cluster import chat_body
 from tests.support import until
 

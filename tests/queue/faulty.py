@@ -3,7 +3,7 @@
 import json
 from functools import cache
 
-from tasks.scripts import Scripts, scripts
+from tasks.redis.scripts import Scripts, scripts
 
 SOURCE = """
 local dispatch = require 'dispatch'

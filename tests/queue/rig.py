@@ -15,14 +15,14 @@ from app.intake.callers import Caller
 from app.intake.intake import Intake, Order
 from app.intake.rules import store_rules
 from app.intake.settings import QueueSettings
-from tasks import jobs, stats
-from tasks.apikeys import ApiKey
 from tasks.engine import CHAT, COMPLETIONS
-from tasks.eventlog import CHUNK, START, write_entry
-from tasks.records import BreakerRules, NodeSpec
-from tasks.reports import Ending, Orders, Report
-from tasks.routing import tier
-from tasks.store import result_of, script_call
+from tasks.queue import jobs, stats
+from tasks.queue.apikeys import ApiKey
+from tasks.queue.eventlog import CHUNK, START, write_entry
+from tasks.queue.prompt_profile import tier
+from tasks.queue.records import BreakerRules, NodeSpec
+from tasks.queue.reports import Ending, Orders, Report
+from tasks.redis.store import result_of, script_call
 
 BEAT = 500
 

@@ -1,7 +1,7 @@
 import pytest
 
-from tasks import jobs
-from tasks.reports import OVER
+from tasks.queue import jobs
+from tasks.queue.reports import OVER
 
 
 def test_a_write_needs_the_current_token_and_offset(rig):

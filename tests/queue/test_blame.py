@@ -2,10 +2,10 @@
 
 import pytest
 
-from tasks import fleet, stats
-from tasks.records import Failure
-from tasks.reports import Ending, Report
-from tasks.store import script_call
+from tasks.queue import fleet, stats
+from tasks.queue.records import Failure
+from tasks.queue.reports import Ending, Report
+from tasks.redis.store import script_call
 
 
 def node(rig, name):

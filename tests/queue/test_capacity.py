@@ -2,10 +2,10 @@ from collections import Counter
 
 import pytest
 
-from tasks import fleet, jobs, models
 from tasks.engine import MESSAGES
-from tasks.errors import Refusal, SetupError
-from tasks.reports import OVER
+from tasks.queue import fleet, jobs, models
+from tasks.queue.reports import OVER
+from tasks.runtime.errors import Refusal, SetupError
 
 
 def test_a_job_takes_the_least_loaded_node_with_room(rig):

@@ -7,11 +7,11 @@ import redis
 
 from app.intake.callers import Caller
 from app.keys.book import KeyRequest, create_key, revoke_key
-from tasks.apikeys import key_digest
-from tasks.errors import Refusal
-from tasks.reports import OVER, Report
-from tasks.settings import RedisSettings
-from tasks.store import Store, result_of, script_call
+from tasks.queue.apikeys import key_digest
+from tasks.queue.reports import OVER, Report
+from tasks.redis.store import Store, result_of, script_call
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
 from tests.queue.rig import open_rig
 from tests.redis_server import RedisServer
 

@@ -7,11 +7,11 @@ from graphlib import TopologicalSorter
 import pytest
 import redis
 
-from tasks import fleet, models, records
-from tasks.reports import Report
-from tasks.scripts import REQUIRE, scripts
-from tasks.settings import RedisSettings
-from tasks.store import Store
+from tasks.queue import fleet, models, records
+from tasks.queue.reports import Report
+from tasks.redis.scripts import REQUIRE, scripts
+from tasks.redis.store import Store
+from tasks.runtime.settings import RedisSettings
 from tests.queue.faulty import dispatch_with_error
 from tests.queue.rig import Rig
 

@@ -10,12 +10,12 @@ from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tasks import jobs, models, stats
-from tasks.errors import Refusal
-from tasks.keys import Policy
-from tasks.records import PRIORITIES, STATUSES, Job, Model, Node
-from tasks.settings import RedisSettings
-from tasks.store import Store, script_call
+from tasks.queue import jobs, models, stats
+from tasks.queue.records import PRIORITIES, STATUSES, Job, Model, Node
+from tasks.redis.layout import Policy
+from tasks.redis.store import Store, script_call
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
 from tests.queue.faulty import dispatch_with_error
 from tests.queue.rig import open_rig
 

@@ -8,11 +8,11 @@ from app.intake.callers import Caller
 from app.intake.intake import Intake
 from app.intake.rules import offer_rules
 from app.intake.settings import QueueSettings
-from tasks import fleet, models, stats
-from tasks.apikeys import ApiKey
 from tasks.engine import CHAT, MESSAGES
-from tasks.errors import Refusal
-from tasks.records import Limits
+from tasks.queue import fleet, models, stats
+from tasks.queue.apikeys import ApiKey
+from tasks.queue.records import Limits
+from tasks.runtime.errors import Refusal
 
 
 def accepted(rig, count, **fields):

@@ -2,8 +2,8 @@ from collections import Counter
 
 import pytest
 
-from tasks import jobs, models
-from tasks.routing import profile
+from tasks.queue import jobs, models
+from tasks.queue.prompt_profile import profile
 
 
 def document(name):

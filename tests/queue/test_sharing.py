@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tasks import jobs
+from tasks.queue import jobs
 
 
 def served_order(rig, count):

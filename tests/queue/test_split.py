@@ -1,6 +1,6 @@
 import pytest
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 
 def prompt(tokens):

@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from tasks import fleet
+from tasks.queue import fleet
 from tests.cluster import PATIENT, text_of
 from tests.sim import answer
 from tests.support import until

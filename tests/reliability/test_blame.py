@@ -2,7 +2,7 @@
 
 import pytest
 
-from tasks import fleet, models
+from tasks.queue import fleet, models
 from tests.cluster import chat_body, sse_events, text_of
 from tests.reliability.support import content
 from tests.sim import answer

@@ -10,7 +10,7 @@ import pytest
 from bench.chaos.client import Stream
 from bench.chaos.fleet import SETTINGS, Fleet
 from bench.chaos.run import Plan, run
-from tasks import stats
+from tasks.queue import stats
 from tests.cluster import Cluster
 
 

@@ -5,7 +5,7 @@ import signal
 import openai
 import pytest
 
-from tasks.lease import CLOCK_LEASE, lease_holder
+from tasks.redis.lease import CLOCK_LEASE, lease_holder
 from tests.reliability.support import STEADY, Reading
 from tests.support import until
 

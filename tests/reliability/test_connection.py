@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 import redis
 
-from tasks.errors import SetupError
-from tasks.settings import RedisSettings
-from tasks.store import open_store
+from tasks.redis.store import open_store
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer
 from tests.reliability.proxy import Proxy

@@ -6,10 +6,10 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 import redis
 
-from tasks.durability import Durability
-from tasks.errors import Refusal
-from tasks.settings import RedisSettings
-from tasks.store import Store
+from tasks.redis.durability import Durability
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster, chat_body
 from tests.redis_server import RedisServer
 from tests.reliability.proxy import Proxy

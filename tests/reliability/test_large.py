@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from tasks.pieces import PIECE
+from tasks.redis.pieces import PIECE
 from tests.batches import support as batches
 from tests.cluster import chat_body, sse_events, text_of
 from tests.reliability.proxy import Proxy

@@ -5,12 +5,12 @@ from unittest import mock
 
 import pytest
 
-from tasks import jobs
-from tasks.budget import Budget
 from tasks.engine import CHAT, EMBEDDINGS
-from tasks.errors import Refusal
-from tasks.settings import RedisSettings
-from tasks.store import Store
+from tasks.queue import jobs
+from tasks.queue.memory_limit import Budget
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import PATIENT, Cluster, chat_body
 from tests.queue.rig import open_rig
 from tests.redis_server import RedisServer

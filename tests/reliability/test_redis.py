@@ -10,8 +10,8 @@ from typing import NamedTuple
 import openai
 import pytest
 
-from tasks import fleet
-from tasks.settings import RedisSettings
+from tasks.queue import fleet
+from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster, Web, chat_body
 from tests.redis_server import RedisServer
 from tests.reliability.support import PROMPT, Reading, content, outcomes, paused

@@ -6,9 +6,9 @@ import gevent
 import msgspec
 import pytest
 
-from tasks.eventlog import CHUNK, START, write_entry
-from tasks.records import Usage
-from tasks.reports import Ending
+from tasks.queue.eventlog import CHUNK, START, write_entry
+from tasks.queue.records import Usage
+from tasks.queue.reports import Ending
 from tests.queue.rig import open_rig
 from tests.reliability.support import Reading
 from workers.claims import Claims

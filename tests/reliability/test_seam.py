@@ -3,8 +3,8 @@
 import pytest
 
 from tasks.engine import CHAT, Output, Resume
-from tasks.eventlog import read_entry
-from tasks.records import Job
+from tasks.queue.eventlog import read_entry
+from tasks.queue.records import Job
 from tests.cluster import text_of
 from workers.transcript import Transcript
 

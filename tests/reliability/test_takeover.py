@@ -6,7 +6,7 @@ import re
 import openai
 import pytest
 
-from tasks import jobs
+from tasks.queue import jobs
 from tests.cluster import chat_body, sse_events, text_of
 from tests.reliability.support import (
     LENGTH,

@@ -9,7 +9,7 @@ import openai
 import psutil
 import pytest
 
-from tasks.store import Store
+from tasks.redis.store import Store
 from tests.cli.running import alive
 from tests.cluster import FRAIL, chat_body
 from tests.reliability.proxy import Proxy

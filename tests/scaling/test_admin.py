@@ -8,8 +8,8 @@ from click.testing import CliRunner
 from app.cli import models as models_cli
 from app.cli import scale as scale_cli
 from app.scaling import models
-from tasks.errors import Refusal
-from tasks.settings import to_env
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import to_env
 from tests.scaling.support import submit
 
 SPEC = {"pools": {"mixed": {"min": 0, "max": 2}}}

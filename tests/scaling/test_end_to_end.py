@@ -9,7 +9,7 @@ from app.scaling.by_hand import set_counts
 from app.scaling.declaration import parse_spec
 from app.scaling.settings import EtcdSettings
 from app.scaling.status import overview
-from tasks.errors import EXIT_SETUP
+from tasks.runtime.errors import EXIT_SETUP
 from tests.cluster import sse_events, text_of
 from tests.scaling.heroku_api import TOKEN, HerokuApi
 from tests.scaling.support import join

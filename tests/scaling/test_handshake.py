@@ -14,7 +14,7 @@ from app.scaling.etcd import EtcdBoard
 from app.scaling.handshake import BoardDown, Client, Coordinator, Decision, wait_for_any
 from app.scaling.redis_board import RedisBoard
 from app.scaling.settings import EtcdSettings
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.scaling.etcd_server import EtcdServer
 from tests.scaling.support import make_certificate
 from tests.support import free_port

@@ -6,7 +6,7 @@ import pytest
 from app.scaling.providers import ProviderError
 from app.scaling.providers.heroku import HerokuProvider
 from app.scaling.settings import ScalerSettings
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.scaling.heroku_api import TOKEN, HerokuApi
 from tests.scaling.support import Passes, pool
 

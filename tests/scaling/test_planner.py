@@ -11,9 +11,9 @@ from app.scaling.scaler import Scaler
 from app.scaling.settings import EtcdSettings, PlannerSettings, ScalerSettings
 from app.scaling.status import overview
 from tasks.engine import EMBEDDINGS
-from tasks.errors import Refusal
-from tasks.jobs import cancel
-from tasks.models import model_names
+from tasks.queue.jobs import cancel
+from tasks.queue.models import model_names
+from tasks.runtime.errors import Refusal
 from tests.scaling.etcd_server import EtcdServer
 from tests.scaling.support import Cloud, join, submit
 from tests.support import free_port

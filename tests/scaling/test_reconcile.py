@@ -4,7 +4,7 @@ from app.scaling import change as change_module
 from app.scaling.change import Change
 from app.scaling.providers import Inventory, Member, load_provider
 from app.scaling.settings import ScalerSettings
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from tests.scaling.support import Passes, pool
 
 KIND = "m/mixed"

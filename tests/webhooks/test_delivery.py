@@ -6,10 +6,10 @@ import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
 from app.webhooks.book import Event
-from tasks import jobs
-from tasks.models import declare_model
-from tasks.settings import RedisSettings
-from tasks.store import script_call
+from tasks.queue import jobs
+from tasks.queue.models import declare_model
+from tasks.redis.store import script_call
+from tasks.runtime.settings import RedisSettings
 from tests.batches.support import start
 from tests.batches.test_restarts import chores_of
 from tests.cluster import Cluster, chat_body

@@ -12,7 +12,7 @@ from app.webhooks.courier import backoff
 from app.webhooks.destinations import check_url, is_allowed
 from app.webhooks.sending import Forbidden, Undelivered, post
 from app.webhooks.settings import DestinationSettings, WebhookSettings
-from tasks.errors import Refusal, SetupError
+from tasks.runtime.errors import Refusal, SetupError
 
 
 def networks(*names):

@@ -12,7 +12,7 @@ import threading
 import traceback
 from typing import Any, NoReturn
 
-from tasks.errors import EXIT_SETUP, SetupError
+from tasks.runtime.errors import EXIT_SETUP, SetupError
 from workers.builtin.settings import BuiltinSettings
 
 

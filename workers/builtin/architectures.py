@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import transformers
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.builtin.attention import IMPLEMENTATION
 
 # The engine replaces a model's attention and masks, so one that keeps other state (recurrent layers, sinks,

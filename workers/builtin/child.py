@@ -10,10 +10,10 @@ import threading
 import time
 from dataclasses import asdict, replace
 
-from tasks.children import python_command
 from tasks.engine import EngineSpec, Json, Role, Unreachable
-from tasks.errors import SetupError
-from tasks.logs import get_logger
+from tasks.runtime.children import python_command
+from tasks.runtime.errors import SetupError
+from tasks.runtime.logs import get_logger
 from workers.builtin.settings import BuiltinSettings
 from workers.engines.openai import OpenAIEngine
 from workers.engines.process import FAILED_STARTS, FIRST_DELAY, LONGEST_DELAY, STEADY_AFTER

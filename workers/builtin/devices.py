@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 _MOST_HOST_KV = 4 << 30
 

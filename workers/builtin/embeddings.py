@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from tasks.engine import EMBEDDINGS, Json
-from tasks.errors import Refusal, SetupError
+from tasks.runtime.errors import Refusal, SetupError
 from workers.builtin.architectures import labels
 from workers.builtin.params import MOST_INPUTS, Embedding, invalid, parse
 from workers.builtin.prompts import Prompter

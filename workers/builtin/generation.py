@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, NoReturn
 
 from tasks.engine import CHAT, COMPLETIONS, Json, Role
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from workers.builtin import kv_file
 from workers.builtin.answers import Answer
 from workers.builtin.architectures import labels

@@ -12,7 +12,7 @@ from huggingface_hub import constants, snapshot_download
 from huggingface_hub.errors import HFValidationError
 from tqdm import tqdm
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 Progress = Callable[[str], None]
 

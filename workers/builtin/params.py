@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 MOST_CHOICES = 128
 MOST_INPUTS = 2048

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.builtin import architectures, devices
 from workers.builtin.attention import Span, Step
 from workers.builtin.sequence import Sequence

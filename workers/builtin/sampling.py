@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from workers.builtin.params import Generation, invalid
 
 _GREEDY_BELOW = 1e-5

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import torch
 
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from workers.builtin.blocks import BlockPool
 from workers.builtin.runner import Runner
 from workers.builtin.sequence import Piece, Prefilled, Sequence

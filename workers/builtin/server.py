@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import msgspec
 
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 from workers.builtin.settings import ORDERS
 
 

@@ -1,8 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from tasks.errors import SetupError
-from tasks.settings import setting
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import setting
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 SHORTEST_SECRET = 16

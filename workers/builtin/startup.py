@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from tasks.engine import Role
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.builtin import architectures, devices
 from workers.builtin.embeddings import EmbeddingService, read_recipe
 from workers.builtin.generation import GenerationService

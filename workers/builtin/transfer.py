@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from tasks.engine import Json
-from tasks.errors import Refusal, SetupError
+from tasks.runtime.errors import Refusal, SetupError
 from workers.builtin.settings import BuiltinSettings
 
 _GREETING = b"inferq-kv-1\n"

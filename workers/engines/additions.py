@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator
 from contextlib import closing
 
 from tasks.engine import Call, Died, EngineError, Fault, Json, Output, Rejected
-from tasks.logs import get_logger
+from tasks.runtime.logs import get_logger
 
 # The answer is the same without any of these.
 OPTIONAL = (

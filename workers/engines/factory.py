@@ -14,7 +14,7 @@ from tasks.engine import (
     Json,
     Output,
 )
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.engines.llamacpp import LlamaCppEngine
 from workers.engines.ollama import OllamaEngine
 from workers.engines.openai import OpenAIEngine

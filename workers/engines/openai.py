@@ -28,8 +28,8 @@ from tasks.engine import (
     Output,
     Unreachable,
 )
-from tasks.errors import SetupError
-from tasks.labels import check_labels
+from tasks.queue.labels import check_labels
+from tasks.runtime.errors import SetupError
 from workers.engines import counts, failures, pools, resume, whole
 from workers.engines.additions import Additions
 from workers.engines.facts import nested, objects, positive, text_labels

@@ -13,8 +13,8 @@ from urllib.request import getproxies, proxy_bypass
 import urllib3
 from urllib3.exceptions import HTTPError
 
-from tasks.errors import SetupError
-from tasks.sockets import is_quiet
+from tasks.runtime.errors import SetupError
+from tasks.runtime.sockets import is_quiet
 
 CONNECT_TIMEOUT = 5.0
 IDLE_CONNECTIONS = 1024  # kept for reuse; any number may be open at once

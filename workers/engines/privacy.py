@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from tasks.engine import Call, Json
-from tasks.usage import DETAILS, is_count
+from tasks.queue.token_usage import DETAILS, is_count
 
 _ANTHROPIC_CACHE = ("cache_read_input_tokens", "cache_creation_input_tokens")
 # In the order in which templates put them.

@@ -10,9 +10,9 @@ import threading
 import time
 from contextlib import suppress
 
-from tasks.children import python_command
-from tasks.errors import SetupError
-from tasks.logs import get_logger
+from tasks.runtime.children import python_command
+from tasks.runtime.errors import SetupError
+from tasks.runtime.logs import get_logger
 from workers.engines.guard import STOP_GRACE
 
 FIRST_DELAY = 0.25

@@ -20,7 +20,7 @@ from tasks.engine import (
     Leg,
     Output,
 )
-from tasks.logs import get_logger
+from tasks.runtime.logs import get_logger
 from workers.engines import counts, resume, sglang_info
 from workers.engines.facts import nested, objects, positive
 from workers.engines.openai import OpenAIEngine

@@ -5,7 +5,7 @@ import socket
 from contextlib import suppress
 
 from tasks.engine import Discovery, EngineLoad, EngineSpec, Json, Leg
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.engines import metrics
 from workers.engines.facts import GPU_PACE, numbers, objects, positive, text_labels
 

@@ -12,9 +12,9 @@ import msgspec
 import urllib3
 from urllib3.exceptions import HTTPError
 
-from tasks.bulk import encode_body
 from tasks.engine import Died, Fault, Unreachable
-from tasks.errors import SetupError
+from tasks.queue.bulk import encode_body
+from tasks.runtime.errors import SetupError
 from workers.engines import pools
 from workers.engines.response import Malformed, Response
 

@@ -24,7 +24,7 @@ from app.scaling.book import KEPT_DECISIONS, Entry
 from app.scaling.declaration import ModelSpec
 from app.scaling.status import Overview
 from tasks.engine import Json
-from tasks.records import FleetEvent, Status
+from tasks.queue.records import FleetEvent, Status
 
 EVENTS = "text/event-stream"
 

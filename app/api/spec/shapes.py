@@ -6,7 +6,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType
 
 from app.batches.records import BatchStatus, Problem
 from tasks.engine import Json, Role
-from tasks.records import Priority, Status
+from tasks.queue.records import Priority, Status
 
 T = TypeVar("T")
 

@@ -16,9 +16,9 @@ from app.cli.batching.remote import Remote
 from app.cli.batching.results import Output, Results
 from app.cli.batching.ticket import VERSION, Ticket, read_ticket, ticket_path, write_ticket
 from app.cli.client import Client, printable
-from tasks.budget import JOB_OVERHEAD
 from tasks.engine import EMBEDDINGS, Json
-from tasks.errors import Refusal
+from tasks.queue.memory_limit import JOB_OVERHEAD
+from tasks.runtime.errors import Refusal
 
 # What a result is expected to take once compressed: a line, each token up to a usual length, or a vector.
 _LINE_BYTES, _TOKEN_BYTES, _USUAL_TOKENS, _VECTOR_BYTES = 100, 2, 500, 6000

@@ -13,7 +13,7 @@ import requests
 from app.cli.batching.results import Results
 from app.cli.client import Client, Disconnected
 from tasks.engine import Json
-from tasks.errors import Refusal
+from tasks.runtime.errors import Refusal
 
 T = TypeVar("T")
 

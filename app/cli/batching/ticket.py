@@ -5,7 +5,7 @@ from pathlib import Path
 import msgspec
 
 from app.cli.batching.results import replacing
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 VERSION = 1
 

@@ -18,7 +18,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 FORMAT = 1
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import click
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 OLDEST = 7
 PROGRAMS = ("redis-server", "valkey-server")

@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 
-from tasks.children import python_command
+from tasks.runtime.children import python_command
 
 GRACE = 10.0  # seconds between a group's own signal and SIGKILL
 

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from app.cli.local.supervisor import Child, Stage
-from tasks.children import inferq_command
 from tasks.engine import Role
-from tasks.errors import SetupError
-from tasks.settings import env_name, setting, to_env
+from tasks.runtime.children import inferq_command
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import env_name, setting, to_env
 from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
 from workers.settings import WorkerSettings
 

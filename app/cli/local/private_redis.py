@@ -13,8 +13,8 @@ from app.cli.local.append_only import Rewriter, cut_damage, ends_badly, newest_f
 from app.cli.local.console import Console
 from app.cli.local.folder import make_private
 from app.cli.local.supervisor import Child, Stage, Supervisor
-from tasks.datadir import redis_socket
-from tasks.errors import SetupError
+from tasks.runtime.datadir import redis_socket
+from tasks.runtime.errors import SetupError
 
 GRACE = 30.0
 

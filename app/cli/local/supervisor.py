@@ -18,7 +18,7 @@ from typing import IO, Self
 
 from app.cli.local.console import Console
 from app.cli.local.keeper import Keeper, signal_group
-from tasks.errors import EXIT_SETUP, SetupError
+from tasks.runtime.errors import EXIT_SETUP, SetupError
 
 TICK = 0.1
 FIRST_DELAY = 0.25

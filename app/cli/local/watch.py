@@ -18,13 +18,13 @@ from app.keys.book import list_keys
 from app.keys.local_admin import FILE_NAME, read_local_key
 from app.scaling.models import local_model
 from app.scaling.status import overview
-from tasks.bridged import unadopted
-from tasks.datadir import data_dir
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Json
-from tasks.errors import Refusal
-from tasks.fleet import list_nodes
-from tasks.records import Node
-from tasks.store import Store
+from tasks.queue.added_engines import unadopted
+from tasks.queue.fleet import list_nodes
+from tasks.queue.records import Node
+from tasks.redis.store import Store
+from tasks.runtime.datadir import data_dir
+from tasks.runtime.errors import Refusal
 
 WHILE_STARTING = 0.2  # seconds between readings
 ONCE_READY = 1.0

@@ -11,7 +11,7 @@ from typing import Literal, Protocol
 from app.scaling.declaration import Declaration, PoolSpec
 from app.scaling.settings import ScalerSettings
 from tasks.engine import Role
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 _BUILT_IN = {
     "local": "app.scaling.providers.local:LocalProvider",

@@ -10,7 +10,7 @@ import requests
 from app.scaling.providers import Inventory, Member, Pool, ProviderError, ScaleRequest, targets
 from app.scaling.settings import ScalerSettings
 from tasks.engine import Role
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 PROCESS_TYPES: dict[Role, str] = {"mixed": "worker", "prefill": "prefill", "decode": "decode"}
 NOT_WORKERS = ("web", "clock", "scaler", "bridge", "release", "run")

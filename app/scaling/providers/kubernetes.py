@@ -12,7 +12,7 @@ import urllib3
 from app.scaling.providers import Inventory, Member, Pool, ProviderError, ScaleRequest, targets
 from app.scaling.settings import ScalerSettings
 from tasks.engine import Role
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 DEPLOYMENTS: dict[Role, str] = {
     "mixed": "inferq-worker",

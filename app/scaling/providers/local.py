@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from app.scaling.providers import Inventory, Member, Pool, ProviderError, ScaleRequest
 from app.scaling.settings import ScalerSettings
-from tasks.children import inferq_command
-from tasks.errors import EXIT_SETUP
-from tasks.logs import get_logger
+from tasks.runtime.children import inferq_command
+from tasks.runtime.errors import EXIT_SETUP
+from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 

@@ -33,7 +33,7 @@ from tasks.engine import (
     Rejected,
     Unreachable,
 )
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 from workers.engines import chunks, failures, sglang_info
 from workers.engines.sglang_grpc import request
 from workers.engines.sglang_grpc.answer import Answer

@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from tasks.engine import Json, Rejected, Unreachable
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 MAX_FILE = 128 << 20
 LONG_TEXT = 20_000  # characters; longer texts are encoded in a thread, so that streams keep flowing

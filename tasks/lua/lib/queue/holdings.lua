@@ -1,4 +1,4 @@
--- How much of Redis's memory each key's jobs hold, for tasks/redis/memory_limit.py.
+-- How much of Redis's memory each key's jobs hold, for tasks/queue/memory_limit.py.
 -- A job without `body_bytes` is not counted.
 
 local text = require 'queue.text'

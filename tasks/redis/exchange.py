@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import hiredis
 import redis
 
-from tasks.errors import SetupError
-from tasks.keys import LAYOUT
-from tasks.scripts import scripts
+from tasks.redis.layout import LAYOUT
+from tasks.redis.scripts import scripts
+from tasks.runtime.errors import SetupError
 
 Command = Sequence[Any]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 CHOICES = {
     "continuation": ("flags", "prefill", "prefix", "none"),

@@ -5,9 +5,9 @@ from typing import Literal
 
 import redis
 
-from tasks.batcher import Batcher
-from tasks.errors import Refusal
-from tasks.store import Command, Store, ms
+from tasks.redis.shared_trips import Batcher
+from tasks.redis.store import Command, Store, ms
+from tasks.runtime.errors import Refusal
 
 Level = Literal["memory", "disk", "replica"]
 

@@ -4,9 +4,9 @@ import hashlib
 
 import msgspec
 
-from tasks.errors import Refusal
-from tasks.records import Limits, Priority, Record
-from tasks.store import Store
+from tasks.queue.records import Limits, Priority, Record
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 
 class ApiKey(Record):

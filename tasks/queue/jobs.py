@@ -7,15 +7,15 @@ from typing import Any, Literal
 import msgspec
 import redis
 
-from tasks.apikeys import bad_key
-from tasks.bodies import body_start, whole_body, write_body
-from tasks.errors import Refusal
-from tasks.eventlog import Entry, read_entry
-from tasks.fleet import any_starting
-from tasks.logreader import TextGone, read_logs, whole_entries
-from tasks.models import get_model, model_names
-from tasks.records import Job, Model, Record, Rules
-from tasks.store import Command, ScriptCall, Store, result_of, script_call
+from tasks.queue.apikeys import bad_key
+from tasks.queue.bodies import body_start, whole_body, write_body
+from tasks.queue.eventlog import Entry, read_entry
+from tasks.queue.fleet import any_starting
+from tasks.queue.log_pages import TextGone, read_logs, whole_entries
+from tasks.queue.models import get_model, model_names
+from tasks.queue.records import Job, Model, Record, Rules
+from tasks.redis.store import Command, ScriptCall, Store, result_of, script_call
+from tasks.runtime.errors import Refusal
 
 History = Literal["recent", "slow", "failed", "batch"]
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field, fields
 
 from tasks.engine import Role
-from tasks.jobs import get_jobs
-from tasks.keys import FIRST_TOKEN_BOUNDS
-from tasks.models import list_models
-from tasks.records import Model, Node
-from tasks.store import Store
+from tasks.queue.jobs import get_jobs
+from tasks.queue.models import list_models
+from tasks.queue.records import Model, Node
+from tasks.redis.layout import FIRST_TOKEN_BOUNDS
+from tasks.redis.store import Store
 
 COUNTS = (
     *("waiters", "most_waiters", "acquires", "releases", "timeouts"),

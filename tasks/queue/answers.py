@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from tasks.deltas import is_plain_text, joined, merge
 from tasks.engine import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Json
-from tasks.eventlog import WHOLE, Entry
-from tasks.records import Job
-from tasks.usage import updated_usage
+from tasks.queue.deltas import is_plain_text, joined, merge
+from tasks.queue.eventlog import WHOLE, Entry
+from tasks.queue.records import Job
+from tasks.queue.token_usage import updated_usage
 
 ENVELOPE = ("id", "object", "created", "model")
 

@@ -3,7 +3,7 @@
 import secrets
 import time
 
-from tasks.store import ScriptCall, Store, ms, result_of, script_call
+from tasks.redis.store import ScriptCall, Store, ms, result_of, script_call
 
 CLOCK_LEASE = "clock"
 

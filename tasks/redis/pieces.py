@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 
 import redis
 
-from tasks.keys import PIECE
-from tasks.store import Command, ScriptCall, Store, script_call
+from tasks.redis.layout import PIECE
+from tasks.redis.store import Command, ScriptCall, Store, script_call
 
 # What is being written expires this long after its last piece, unless a script takes it up.
 DRAFT_MS = 60_000

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from tasks.batcher import Batcher
-from tasks.errors import Refusal
-from tasks.jobs import Submission
-from tasks.store import Store
+from tasks.queue.jobs import Submission
+from tasks.redis.shared_trips import Batcher
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
 
 _FRESH_FOR = 0.5
 # Gateways do not see what the others admit between readings, so each reads again after so many bytes,

@@ -11,9 +11,9 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
-from tasks.keys import SHARED_CONSTANTS
+from tasks.redis.layout import SHARED_CONSTANTS
 
-FOLDER = Path(__file__).with_name("lua")
+FOLDER = Path(__file__).parents[1] / "lua"
 REQUIRE = re.compile(r"^local \w+ = require '([\w.]+)'$", re.MULTILINE)
 
 # Every verb runs on a full Redis, which thus takes heartbeats, tokens and finishes. It refuses a new body.

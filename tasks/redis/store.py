@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import msgspec
 import redis
 
-from tasks.connection import connection_pool, redis_address, unchecked_connection
-from tasks.errors import SetupError
-from tasks.exchange import Command as Command
-from tasks.exchange import Commands, Exchange, layout_error
-from tasks.exchange import ScriptCall as ScriptCall
-from tasks.keys import EARLIER_LAYOUT, LAYOUT
-from tasks.settings import RedisSettings
-from tasks.turns import Turns
+from tasks.redis.connection import connection_pool, redis_address, unchecked_connection
+from tasks.redis.exchange import Command as Command
+from tasks.redis.exchange import Commands, Exchange, layout_error
+from tasks.redis.exchange import ScriptCall as ScriptCall
+from tasks.redis.fair_semaphore import Turns
+from tasks.redis.layout import EARLIER_LAYOUT, LAYOUT
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import RedisSettings
 
 T = TypeVar("T")
 

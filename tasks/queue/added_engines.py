@@ -5,8 +5,8 @@ import hashlib
 import msgspec
 
 from tasks.engine import Role
-from tasks.records import Record
-from tasks.store import Store
+from tasks.queue.records import Record
+from tasks.redis.store import Store
 
 
 class BridgedEngine(Record):

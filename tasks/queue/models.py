@@ -5,10 +5,10 @@ from typing import Literal
 import msgspec
 
 from tasks.engine import Role
-from tasks.errors import Refusal
-from tasks.keys import Policy
-from tasks.records import Alias, Model, Record
-from tasks.store import Store, ms
+from tasks.queue.records import Alias, Model, Record
+from tasks.redis.layout import Policy
+from tasks.redis.store import Store, ms
+from tasks.runtime.errors import Refusal
 
 LONGEST_NAME = 256
 

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
-from tasks.eventlog import LARGE, Entry, Large, checksum, read_entry, unpack_block
-from tasks.keys import PIECE
-from tasks.pieces import read_pieces
-from tasks.records import Job
-from tasks.store import Command, Store
+from tasks.queue.eventlog import LARGE, Entry, Large, checksum, read_entry, unpack_block
+from tasks.queue.records import Job
+from tasks.redis.layout import PIECE
+from tasks.redis.pieces import read_pieces
+from tasks.redis.store import Command, Store
 
 PAGE_BYTES = 256 << 10
 _USUAL_PAGE, _LONGEST_PAGE, _USUAL_ENTRY = 256, 2048, 128

@@ -5,8 +5,8 @@ from typing import Any
 
 import msgspec
 
-from tasks.records import ROLES, FleetEvent, MissingNode, Node, NodeInfo, Readings
-from tasks.store import Store, result_of, script_call
+from tasks.queue.records import ROLES, FleetEvent, MissingNode, Node, NodeInfo, Readings
+from tasks.redis.store import Store, result_of, script_call
 
 # Nodes are read in pages, so that a large fleet never holds Redis for long.
 _PAGE = 100

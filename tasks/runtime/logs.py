@@ -6,7 +6,7 @@ from typing import Any
 
 import structlog
 
-from tasks.settings import LogSettings
+from tasks.runtime.settings import LogSettings
 
 
 def get_logger(name: str) -> Any:

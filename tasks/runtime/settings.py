@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
-from tasks.errors import SetupError
+from tasks.runtime.errors import SetupError
 
 S = TypeVar("S")
 

@@ -1,6 +1,6 @@
 """What a worker tells scripts about its attempts and its nodes."""
 
-from tasks.records import Failure, Record, Usage
+from tasks.queue.records import Failure, Record, Usage
 
 # In place of a log's length, in the result of report.lua.
 OVER, PIECES_LOST = -1, -2

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import redis
 
-from tasks.keys import PIECE
-from tasks.pieces import DRAFT_MS, Piece, cut, read_pieces, write_pieces
-from tasks.store import Command, ScriptCall, Store, script_call
+from tasks.redis.layout import PIECE
+from tasks.redis.pieces import DRAFT_MS, Piece, cut, read_pieces, write_pieces
+from tasks.redis.store import Command, ScriptCall, Store, script_call
 
 _LARGEST_STRING = 8 * PIECE
 

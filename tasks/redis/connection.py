@@ -14,9 +14,9 @@ from redis.backoff import NoBackoff
 from redis.connection import parse_url
 from redis.retry import Retry
 
-from tasks.datadir import data_dir, redis_socket
-from tasks.errors import SetupError
-from tasks.settings import RedisSettings
+from tasks.runtime.datadir import data_dir, redis_socket
+from tasks.runtime.errors import SetupError
+from tasks.runtime.settings import RedisSettings
 
 _SCHEMES = ("redis", "rediss", "unix", "redis+sentinel", "rediss+sentinel")
 _checking = ContextVar("checking", default=True)

@@ -8,8 +8,8 @@ from typing import Literal
 
 import msgspec
 
-from tasks.bulk import Span
 from tasks.engine import Json, Role
+from tasks.queue.bulk import Span
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
 Priority = Literal["interactive", "normal", "batch"]
@@ -289,7 +289,7 @@ class Node(Record, kw_only=True):
     resting: str | None = None  # how its service said that the quota has run out
     rest_until: int | None = None
 
-    # Filled in by tasks.fleet.
+    # Filled in by tasks.queue.fleet.
     info: NodeInfo = msgspec.field(default_factory=NodeInfo)
     readings: Readings = msgspec.field(default_factory=Readings)
     running: int = 0

@@ -12,7 +12,7 @@ lease:NAME                    string  its holder; expires
 
 job:ID                        string  the job's record, as JSON
 body:ID                       string  the request's body, or a hash of pieces; expires once the job has ended
-log:ID                        list    the event log (tasks/eventlog.py); expires likewise
+log:ID                        list    the event log (tasks/queue/eventlog.py); expires likewise
 packed:ID                     zset    an ended job's log, in place of the list: block -> where it ends
 pieces:ID:TOKEN               hash    number -> a piece of the large entries that one attempt wrote
 draft:NAME                            a body or a packed log that is being written; expires
@@ -35,7 +35,7 @@ wait:CLASS:LANE:MODEL         zset    a lane's waiting jobs -> their numbers
 movable:MODEL                 zset    waiting jobs that their alias may move to another model -> their numbers
 batching:MODEL                zset    running batch jobs -> their start
 prefixes:new|old:MODEL        hash    the prefix index; expires
-totals:MODEL                  hash    running totals (tasks/stats.py)
+totals:MODEL                  hash    running totals (tasks/queue/stats.py)
 
 nodes                         hash    node -> its record, as JSON
 node_info, node_readings      hash    node -> JSON that scripts never read
