@@ -11,8 +11,8 @@ from tasks.engine import CHAT, COMPLETIONS, MESSAGES, Output
 from tasks.queue.answers import as_chunks, result_json
 from tasks.queue.eventlog import read_entry
 from tasks.queue.records import Job, Usage
-from workers.resume import read_progress
-from workers.transcript import Transcript
+from workers.attempts.progress import read_progress
+from workers.attempts.transcript import Transcript
 
 
 def written(endpoint, events):

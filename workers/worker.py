@@ -14,12 +14,12 @@ from tasks.redis.store import Store
 from tasks.runtime.errors import SetupError
 from tasks.runtime.gc_tuning import tune_memory
 from tasks.runtime.logs import get_logger
-from workers.bridge import Bridge
 from workers.builtin.settings import BuiltinSettings
-from workers.host import Host
-from workers.hosted import HostedEngine
+from workers.nodes.bridge import Bridge
+from workers.nodes.engine_monitor import HostedEngine
+from workers.nodes.manager import Host
+from workers.nodes.sources import configured_engines
 from workers.settings import WorkerSettings
-from workers.sources import configured_engines
 
 log = get_logger(__name__)
 

@@ -17,7 +17,7 @@ from tests.builtin.tiny import (
     save_model,
 )
 from workers.builtin.architectures import DECODERS
-from workers.builtin.packing import pack_linears
+from workers.builtin.cpu_weights import pack_linears
 
 MIXED_LAYERS = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_experts_per_tok": 2, "num_local_experts": 4}

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 from werkzeug.serving import make_server
 
 from tasks.runtime.errors import SetupError
-from workers.builtin.hub import ModelFiles
+from workers.builtin.model_files import ModelFiles
 
 COMMIT = "c0ffee" + "0" * 34
 FILES = {

@@ -8,7 +8,7 @@ import transformers
 
 from tasks.engine import Output
 from tests.builtin.support import call, hear
-from workers.builtin.hub import ModelFiles
+from workers.builtin.model_files import ModelFiles
 from workers.builtin.server import Request
 from workers.builtin.settings import BuiltinSettings
 from workers.builtin.startup import start

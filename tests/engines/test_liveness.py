@@ -7,8 +7,8 @@ import pytest
 
 from tasks.engine import CHAT, EMBEDDINGS, EngineLoad, Pace
 from tests.engines.calls import call
-from workers import liveness
-from workers.liveness import Activity, Liveness
+from workers.attempts import liveness
+from workers.attempts.liveness import Activity, Liveness
 from workers.settings import WorkerSettings
 
 TOOLS = [{"type": "function", "function": {"name": "look"}}]

@@ -6,8 +6,8 @@ import pytest
 
 from tasks.engine import Fault, Unreachable
 from tasks.queue.added_engines import BridgedEngine
-from workers import hosted
-from workers.describe import Placement
+from workers.nodes import engine_monitor
+from workers.nodes.describe import Placement
 from workers.settings import WorkerSettings
 
 
@@ -29,9 +29,9 @@ def test_failed_discovery_warns_unless_the_workers_own_engine_is_starting(
         raise error
 
     asked = gevent.event.Event()
-    monkeypatch.setattr(hosted, "log", log := mock.Mock())
+    monkeypatch.setattr(engine_monitor, "log", log := mock.Mock())
     engine, placement = mock.Mock(discover=discover), Placement(BridgedEngine(url=url), "a", "a")
-    with closing(hosted.HostedEngine(engine, placement, WorkerSettings(), lambda: None)) as subject:
+    with closing(engine_monitor.HostedEngine(engine, placement, WorkerSettings(), lambda: None)) as subject:
         subject.revivals = revivals
         assert asked.wait(60)
     assert [(name, *args, fields["reason"]) for name, args, fields in log.method_calls] == [

@@ -1,8 +1,8 @@
 import time
 
 from tasks.engine import EngineError
-from workers.inbox import probe_failure
-from workers.node import LocalNode
+from workers.nodes.actors import probe_failure
+from workers.nodes.node import LocalNode
 
 
 class SickEngine:

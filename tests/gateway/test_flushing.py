@@ -5,7 +5,7 @@ import time
 
 from app.api.client_sockets import Corked
 from tests.cluster import chat_body
-from workers.reporter import gather_time
+from workers.attempts.reporter import gather_time
 
 
 def test_tokens_share_a_write_for_the_flush_interval(cluster):

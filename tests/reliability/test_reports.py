@@ -11,8 +11,8 @@ from tasks.queue.records import Usage
 from tasks.queue.reports import Ending
 from tests.queue.rig import open_rig
 from tests.reliability.support import Reading
-from workers.claims import Claims
-from workers.reporter import Outbox, Reporter
+from workers.attempts.claims import Claims
+from workers.attempts.reporter import Outbox, Reporter
 
 
 @pytest.fixture

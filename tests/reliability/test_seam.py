@@ -6,7 +6,7 @@ from tasks.engine import CHAT, Output, Resume
 from tasks.queue.eventlog import read_entry
 from tasks.queue.records import Job
 from tests.cluster import text_of
-from workers.transcript import Transcript
+from workers.attempts.transcript import Transcript
 
 
 def continued(stop, before, pieces):

@@ -24,7 +24,7 @@ from tests.reliability.support import (
 )
 from tests.sim import answer, engine_cmd
 from tests.support import until
-from workers.claims import Claims
+from workers.attempts.claims import Claims
 
 
 def skewed(cluster, seconds, zone):

@@ -10,7 +10,7 @@ from tests.sim import text
 from tests.sim.http import Refuse
 
 HISTORY = 2000
-CHECK_PROMPT = "Are you there?"  # as in workers/checks.py
+CHECK_PROMPT = "Are you there?"  # as in workers/nodes/checks.py
 
 
 def is_check(body):

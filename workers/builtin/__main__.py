@@ -37,7 +37,7 @@ def main() -> NoReturn:
         settings = BuiltinSettings(**orders["settings"])
 
         # Imported late, and in this order: torch takes seconds, and an unknown model need not wait for it.
-        from workers.builtin.hub import ModelFiles
+        from workers.builtin.model_files import ModelFiles
 
         files = ModelFiles(orders["model"], settings.revision, progress)
         progress("starting")

@@ -11,9 +11,9 @@ from tasks.runtime.errors import Refusal
 from workers.builtin import kv_file
 from workers.builtin.answers import Answer
 from workers.builtin.architectures import labels
+from workers.builtin.loaded_model import Runner
 from workers.builtin.params import MOST_CHOICES, Chat, Completion, invalid, parse, too_long
 from workers.builtin.prompts import Prompter
-from workers.builtin.runner import Runner
 from workers.builtin.sampling import Sampler
 from workers.builtin.scheduler import Scheduler
 from workers.builtin.sequence import Event, Piece, Prefilled, Sequence

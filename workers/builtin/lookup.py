@@ -23,7 +23,7 @@ def check_model(model: str, revision: str | None) -> None:
 
 
 def main(model: str, revision: str) -> None:
-    from workers.builtin.hub import ModelFiles
+    from workers.builtin.model_files import ModelFiles
 
     signal.alarm(PATIENCE)
     try:

@@ -11,7 +11,7 @@ import torch
 
 from tasks.runtime.errors import Refusal
 from workers.builtin.blocks import BlockPool
-from workers.builtin.runner import Runner
+from workers.builtin.loaded_model import Runner
 from workers.builtin.sequence import Piece, Prefilled, Sequence
 from workers.builtin.settings import BuiltinSettings
 

@@ -6,10 +6,10 @@ import transformers
 from tasks.engine import Role
 from tasks.runtime.errors import SetupError
 from workers.builtin import architectures, devices
+from workers.builtin.cpu_weights import pack_linears
 from workers.builtin.embeddings import EmbeddingService, read_recipe
 from workers.builtin.generation import GenerationService
-from workers.builtin.hub import ModelFiles, Progress
-from workers.builtin.packing import pack_linears
+from workers.builtin.model_files import ModelFiles, Progress
 from workers.builtin.server import Service
 from workers.builtin.settings import BuiltinSettings
 

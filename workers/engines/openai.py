@@ -30,7 +30,7 @@ from tasks.engine import (
 )
 from tasks.queue.labels import check_labels
 from tasks.runtime.errors import SetupError
-from workers.engines import counts, failures, pools, resume, whole
+from workers.engines import continuation, counts, failures, pools, whole
 from workers.engines.additions import Additions
 from workers.engines.facts import nested, objects, positive, text_labels
 from workers.engines.finishes import with_finishes
@@ -212,14 +212,14 @@ class OpenAIEngine:
         raise EngineError("An OpenAI-style service has no route that empties its cache.")
 
     def continuation(self, call: Call) -> Continuation | None:
-        return "text" if resume.can_continue(call, self._chat_style) else None
+        return "text" if continuation.can_continue(call, self._chat_style) else None
 
     def prefill(self, call: Call) -> Json:
         raise Fault(f"An engine of kind {self.kind} cannot run the prefill leg of a split job.")
 
     def request_body(self, call: Call) -> Json:
         """What is sent for `call`. The client's body is never changed in place."""
-        body = resume.continued_body(call, self._chat_style) if call.resume else call.body
+        body = continuation.continued_body(call, self._chat_style) if call.resume else call.body
         if call.salt and (self._salts(call) or "cache_salt" in body):
             return body | {"cache_salt": call.salt}
         return body

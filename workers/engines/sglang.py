@@ -21,7 +21,7 @@ from tasks.engine import (
     Output,
 )
 from tasks.runtime.logs import get_logger
-from workers.engines import counts, resume, sglang_info
+from workers.engines import continuation, counts, sglang_info
 from workers.engines.facts import nested, objects, positive
 from workers.engines.openai import OpenAIEngine
 from workers.engines.transport import Transport
@@ -95,7 +95,7 @@ class SglangEngine(OpenAIEngine):
         self.require(reply, "/flush_cache")
 
     def request_body(self, call: Call) -> Json:
-        body = super().request_body(call) | resume.rest_of_default_limit(call)
+        body = super().request_body(call) | continuation.rest_of_default_limit(call)
         if adapter := self._adapters.get(body.get("model", "")):
             body["model"] = adapter
         if call.rank is not None:

@@ -17,7 +17,7 @@ from tasks.engine import (
     Json,
     Output,
 )
-from workers.engines import counts, metrics, resume, signs
+from workers.engines import continuation, counts, metrics, signs
 from workers.engines.facts import GPU_PACE, nested, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 
@@ -115,7 +115,7 @@ class VllmEngine(OpenAIEngine):
             raise EngineError("vLLM kept its cache, because running requests hold blocks.")
 
     def request_body(self, call: Call) -> Json:
-        body = super().request_body(call) | resume.rest_of_default_limit(call)
+        body = super().request_body(call) | continuation.rest_of_default_limit(call)
         # The id goes in a header, which Responses does not read.
         body.pop("request_id", None)
         if call.endpoint == RESPONSES:

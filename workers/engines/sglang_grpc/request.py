@@ -5,8 +5,8 @@ import math
 from typing import Any
 
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Call, Json, Rejected
+from workers.engines.continuation import COMPLETION_TOKENS
 from workers.engines.facts import nested, objects
-from workers.engines.resume import COMPLETION_TOKENS
 from workers.engines.sglang_grpc.tokenizer import ChatTokenizer
 
 # Protobuf sends a missing number as zero, so each needs its neutral value.

@@ -14,9 +14,9 @@ from tasks.queue.reports import Orders
 from tasks.redis.store import ScriptCall, Store, ms, result_of, script_call
 from tasks.runtime.logs import get_logger
 from workers.engines.gpu import read_gpus
-from workers.hosted import HostedEngine
-from workers.inbox import Inbox
-from workers.node import LocalNode
+from workers.nodes.actors import Inbox
+from workers.nodes.engine_monitor import HostedEngine
+from workers.nodes.node import LocalNode
 
 log = get_logger(__name__)
 

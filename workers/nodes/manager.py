@@ -10,13 +10,13 @@ from tasks.broker import NodeBroker
 from tasks.engine import Engine
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
-from workers.attempt import Services
-from workers.claims import Claims
-from workers.describe import Placement
-from workers.heartbeat import Heartbeat
-from workers.hosted import HostedEngine
-from workers.inbox import Inbox
-from workers.reporter import Reporter
+from workers.attempts.attempt import Services
+from workers.attempts.claims import Claims
+from workers.attempts.reporter import Reporter
+from workers.nodes.actors import Inbox
+from workers.nodes.describe import Placement
+from workers.nodes.engine_monitor import HostedEngine
+from workers.nodes.heartbeat import Heartbeat
 from workers.settings import WorkerSettings
 
 log = get_logger(__name__)

@@ -13,10 +13,10 @@ from tasks.redis.lease import lease_call
 from tasks.redis.store import Store, result_of
 from tasks.runtime.errors import SetupError
 from tasks.runtime.logs import get_logger
-from workers.describe import Placement, engine_spec
 from workers.engines.factory import open_engine
-from workers.host import Host
-from workers.hosted import HostedEngine
+from workers.nodes.describe import Placement, engine_spec
+from workers.nodes.engine_monitor import HostedEngine
+from workers.nodes.manager import Host
 
 log = get_logger(__name__)
 

@@ -13,9 +13,9 @@ from tasks.queue.reports import OVER, PIECES_LOST, Ending, Report
 from tasks.redis.layout import PIECE
 from tasks.redis.store import OUTAGES, Store, ms, result_of, script_call
 from tasks.runtime.logs import get_logger
-from workers.packer import pack_for_ever
-from workers.transcript import Transcript
-from workers.uploads import Upload, is_large
+from workers.attempts.large_entries import Upload, is_large
+from workers.attempts.log_packer import pack_for_ever
+from workers.attempts.transcript import Transcript
 
 log = get_logger(__name__)
 

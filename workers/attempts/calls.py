@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Engine, Json
 from tasks.queue.records import Job
-from workers.resume import can_be_continued, choice_count, read_progress, with_lower_limits
+from workers.attempts.progress import can_be_continued, choice_count, read_progress, with_lower_limits
 
 
 class Plan(NamedTuple):

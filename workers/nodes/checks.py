@@ -23,7 +23,7 @@ from tasks.engine import (
 )
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
-from workers.node import LocalNode
+from workers.nodes.node import LocalNode
 
 log = get_logger(__name__)
 

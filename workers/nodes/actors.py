@@ -11,10 +11,10 @@ import redis
 
 from tasks.actors import Question
 from tasks.engine import Json, Unreachable
-from workers.attempt import Attempt, Services
-from workers.checks import Checker, Suspicion
-from workers.hosted import ENGINE_TIMEOUT, HostedEngine, within
-from workers.node import LocalNode
+from workers.attempts.attempt import Attempt, Services
+from workers.nodes.checks import Checker, Suspicion
+from workers.nodes.engine_monitor import ENGINE_TIMEOUT, HostedEngine, within
+from workers.nodes.node import LocalNode
 
 
 class Inbox:

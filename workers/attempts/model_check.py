@@ -9,8 +9,8 @@ from tasks.engine import Call, Died, Fault, Json, Output, Rejected
 from tasks.queue import fleet
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
-from workers.endings import failed
-from workers.node import LocalNode
+from workers.attempts.endings import failed
+from workers.nodes.node import LocalNode
 
 _MOST_NAMES = 256
 

@@ -7,8 +7,8 @@ from tasks.queue.added_engines import BridgedEngine, plain_url
 from tasks.queue.labels import check_labels
 from tasks.runtime.errors import SetupError
 from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
-from workers.describe import Placement, engine_spec
 from workers.engines.factory import launch_engine, open_engine
+from workers.nodes.describe import Placement, engine_spec
 from workers.settings import WorkerSettings
 
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 from tasks.engine import Engine, EngineLoad
 from tasks.queue.records import NodeInfo, NodeSpec
-from workers.liveness import Activity
+from workers.attempts.liveness import Activity
 
 if TYPE_CHECKING:
-    from workers.attempt import Attempt
+    from workers.attempts.attempt import Attempt
 
 
 class LocalNode:

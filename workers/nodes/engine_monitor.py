@@ -14,8 +14,8 @@ from gevent.lock import Semaphore
 from tasks.engine import Discovery, Engine, EngineError, Json, Unreachable
 from tasks.runtime.errors import SetupError
 from tasks.runtime.logs import get_logger
-from workers.describe import Placement, describe
-from workers.node import LocalNode
+from workers.nodes.describe import Placement, describe
+from workers.nodes.node import LocalNode
 from workers.settings import WorkerSettings
 
 T = TypeVar("T")

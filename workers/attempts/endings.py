@@ -6,7 +6,7 @@ from tasks.engine import Busy, Died, EngineError, Forbidden, OutOfQuota, Rejecte
 from tasks.queue.records import Failure
 from tasks.queue.reports import Ending
 from tasks.redis.store import ms
-from workers.transcript import TooLong
+from workers.attempts.transcript import TooLong
 
 _BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 10.0
 _LONGEST_DETAIL, _LONGEST_ERROR = 300, 8192

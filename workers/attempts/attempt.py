@@ -28,16 +28,16 @@ from tasks.queue.records import Job
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
-from workers.calls import engine_body, plan
-from workers.claims import Claim, Claims
-from workers.endings import ending_for, failed
-from workers.liveness import USAGE_WAIT, Liveness
-from workers.model_check import ModelGone, ending_without_model, outputs_of
-from workers.node import LocalNode
-from workers.reporter import Outbox, Reporter
+from workers.attempts.calls import engine_body, plan
+from workers.attempts.claims import Claim, Claims
+from workers.attempts.endings import ending_for, failed
+from workers.attempts.liveness import USAGE_WAIT, Liveness
+from workers.attempts.model_check import ModelGone, ending_without_model, outputs_of
+from workers.attempts.reporter import Outbox, Reporter
+from workers.attempts.transcript import TooLong, Transcript
+from workers.attempts.watchdog import Stalled, Stopped, Watchdog
+from workers.nodes.node import LocalNode
 from workers.settings import MAX_ANSWER, MAX_EMBEDDINGS, WorkerSettings
-from workers.transcript import TooLong, Transcript
-from workers.watchdog import Stalled, Stopped, Watchdog
 
 T = TypeVar("T")
 log = get_logger(__name__)

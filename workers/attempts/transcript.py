@@ -13,7 +13,7 @@ from tasks.queue.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, wr
 from tasks.queue.prompt_profile import profile
 from tasks.queue.records import Job, Usage
 from tasks.queue.token_usage import is_count, read_usage, reasoning_tokens, updated_usage
-from workers.resume import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
+from workers.attempts.progress import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
 
 _PREAMBLE = frozenset(("message_start", "response.created", "response.queued", "response.in_progress"))
 _KEEP_ALIVES = frozenset(("ping", "keepalive"))
