@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from app.insight.rollups import sample
+from app.monitoring.rollups import sample
 from bench.scale import SIZES, Fleet
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer

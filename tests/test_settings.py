@@ -1,6 +1,6 @@
 import pytest
 
-from app.api.settings import GatewaySettings
+from app.gateway.settings import GatewaySettings
 from tasks.runtime.errors import SetupError
 from tasks.runtime.settings import RedisSettings, load, to_env
 from workers.settings import WorkerSettings

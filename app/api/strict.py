@@ -5,9 +5,9 @@ Other APIs' routes stay tolerant, since their clients send what newer versions o
 
 from flask import request
 
-from app.api.inputs import read_object, refuse_others
-from app.api.openapi import route_name
+from app.api.routes.openapi import route_name
 from app.api.spec.operations import GROUPS
+from app.gateway.inputs import read_object, refuse_others
 
 _OWN_PATHS = ("/v1/jobs", "/v1/webhooks/", "/v1/files/room", "/v1/batches/import", "/admin/api/")
 _OWN = {

@@ -4,7 +4,7 @@ from app.batches.files import read_file
 from app.batches.lines import MOST_PROBLEMS, Census, Request, as_problem, check_request, parse_line
 from app.batches.records import Batch, Problem
 from app.batches.text import BadInput, numbered_lines
-from app.batches.turns import Turn
+from app.batches.time_slice import Turn
 from app.intake.intake import Intake
 from app.intake.steering import without_steering
 from tasks.queue.jobs import unknown_model

@@ -8,10 +8,10 @@ import msgspec
 import redis
 
 from app.batches import listing
+from app.batches.quota import quota_left, spare_memory
 from app.batches.records import File
 from app.batches.settings import MOST_FILE_BYTES, FileSettings
-from app.batches.space import quota_left, spare_memory
-from app.batches.turns import give_way
+from app.batches.time_slice import give_way
 from app.intake.callers import Caller
 from app.intake.intake import Intake
 from tasks.redis.store import Store, ms

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 from tempfile import TemporaryFile
 from typing import IO
 
-from app.batches.book import BatchRequest, create_batch
 from app.batches.files import CHUNK_BYTES, delete_file, save_file
 from app.batches.readers.recipe import Recipe
 from app.batches.readers.source import Source, request_lines
 from app.batches.records import Batch
 from app.batches.settings import FileSettings
+from app.batches.storage import BatchRequest, create_batch
 from app.batches.text import BadInput
-from app.batches.turns import give_way
+from app.batches.time_slice import give_way
 from app.intake.callers import Caller
 from app.intake.intake import Intake
 from tasks.queue.models import model_names

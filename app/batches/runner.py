@@ -15,9 +15,9 @@ import msgspec
 import redis
 
 from app.batches.checking import Check
-from app.batches.ledger import Ledger, Superseded
+from app.batches.feeder import Run
 from app.batches.records import Batch, Problem
-from app.batches.run import Run
+from app.batches.result_writer import Ledger, Superseded
 from app.batches.settings import RunnerSettings
 from app.intake.intake import Intake
 from tasks.queue.models import list_models

@@ -2,7 +2,7 @@ from typing import Any
 
 import click
 
-from app.chores.settings import CHORE_SETTINGS
+from app.background.settings import CHORE_SETTINGS
 from app.cli.options import with_settings
 from app.clock.settings import ClockSettings
 from app.scaling.settings import PlannerSettings
@@ -22,7 +22,7 @@ CLOCK_SETTINGS: dict[str, type] = {
 @with_settings(**CLOCK_SETTINGS)
 def command(**settings: Any) -> None:
     """Run health checks, expiry, the planner and chores. Several clocks may run; one leads."""
-    from app.clock import chores, expire, plan, probe, rollup
+    from app.clock import chores, expire, planning, probe, rollup
     from app.clock.clock import Clock
     from tasks.redis.store import open_store
 
@@ -32,7 +32,7 @@ def command(**settings: Any) -> None:
         expire.duty(store),
         probe.duty(store, settings["clock"]),
         rollup.duty(store),
-        plan.duty(store, settings["planner"]),
+        planning.duty(store, settings["planner"]),
         chores.duty(store, settings["chores"]),
     ]
     with chores.child(settings) as revive:

@@ -8,16 +8,16 @@ from rich.console import Console
 from rich.table import Table
 
 from app.cli.options import with_settings
-from app.keys import book
+from app.keys import storage
 from app.keys.usage import parse_day, usage_csv, usage_rows
-from app.webhooks.book import secret_of
+from app.webhooks.storage import secret_of
 from tasks.queue.apikeys import ApiKey
 from tasks.queue.records import DEFAULT_OWNER, PRIORITIES, Limits
 from tasks.redis.store import open_store
 from tasks.runtime.settings import RedisSettings
 
 _CLOSED = " From now on, the API and the pages need a key. `inferq signin` opens the dashboard."
-_LIMIT = click.IntRange(1, book.LARGEST_LIMIT)
+_LIMIT = click.IntRange(1, storage.LARGEST_LIMIT)
 
 
 @click.group("keys")
@@ -47,9 +47,9 @@ def command() -> None:
 def create(as_json: bool, redis: RedisSettings, **fields: Any) -> None:
     """Make a key and print it, this once."""
     store = open_store(redis)
-    first = not book.list_keys(store)
-    key, secret = book.create_key(store, book.KeyRequest(**fields))
-    click.echo(msgspec.json.encode(book.key_view(key) | {"key": secret}) if as_json else secret)
+    first = not storage.list_keys(store)
+    key, secret = storage.create_key(store, storage.KeyRequest(**fields))
+    click.echo(msgspec.json.encode(storage.key_view(key) | {"key": secret}) if as_json else secret)
     closed = _CLOSED if first else ""
     click.echo(f"Created {key.name} ({key.id}). Copy the key: it cannot be shown again.{closed}", err=True)
 
@@ -59,9 +59,9 @@ def create(as_json: bool, redis: RedisSettings, **fields: Any) -> None:
 @with_settings(redis=RedisSettings)
 def list_(as_json: bool, redis: RedisSettings) -> None:
     """Show the keys, without their secrets."""
-    keys = book.list_keys(open_store(redis))
+    keys = storage.list_keys(open_store(redis))
     if as_json:
-        click.echo(msgspec.json.encode([book.key_view(key) for key in keys]))
+        click.echo(msgspec.json.encode([storage.key_view(key) for key in keys]))
         return
     rows = [
         (
@@ -85,7 +85,7 @@ def list_(as_json: bool, redis: RedisSettings) -> None:
 @with_settings(redis=RedisSettings)
 def revoke(key: str, redis: RedisSettings) -> None:
     """Revoke KEY, an id or a name, and cancel its batches."""
-    revoked = book.revoke_key(open_store(redis), key)
+    revoked = storage.revoke_key(open_store(redis), key)
     click.echo(f"Revoked {revoked.name} ({revoked.id}).")
 
 
@@ -100,7 +100,7 @@ def revoke(key: str, redis: RedisSettings) -> None:
 def usage(key: str | None, start: str | None, end: str | None, as_csv: bool, redis: RedisSettings) -> None:
     """Show requests and tokens by day, key and model."""
     store = open_store(redis)
-    owner = key if key in (None, DEFAULT_OWNER) else book.named_key(store, key).id
+    owner = key if key in (None, DEFAULT_OWNER) else storage.named_key(store, key).id
     rows = usage_rows(store, parse_day("--start", start), parse_day("--end", end), owner)
     if as_csv:
         for line in usage_csv(rows):
@@ -117,7 +117,7 @@ def usage(key: str | None, start: str | None, end: str | None, as_csv: bool, red
 def webhook_secret(key: str | None, replace: bool, redis: RedisSettings) -> None:
     """Print the secret that signs KEY's webhooks; without KEY, those of the admin and of keyless clients."""
     store = open_store(redis)
-    click.echo(secret_of(store, book.named_key(store, key).id if key else DEFAULT_OWNER, replace=replace))
+    click.echo(secret_of(store, storage.named_key(store, key).id if key else DEFAULT_OWNER, replace=replace))
 
 
 def _limits(key: ApiKey) -> tuple[str, str]:

@@ -7,7 +7,7 @@ from rich.table import Table
 
 from app.cli.client import printable
 from app.cli.options import with_settings
-from app.scaling import book, models
+from app.scaling import models, storage
 from app.scaling.by_hand import set_counts
 from app.scaling.settings import EtcdSettings
 from app.scaling.status import overview
@@ -58,7 +58,7 @@ def command(
 def _show(store: Store, model: str | None, as_json: bool) -> None:
     state = overview(store)
     state.models = [each for each in state.models if model in (None, each.model)]
-    decisions = book.decisions(store, model, 50 if as_json else 10)
+    decisions = storage.decisions(store, model, 50 if as_json else 10)
     if as_json:
         click.echo(msgspec.json.encode({**msgspec.structs.asdict(state), "decisions": decisions}))
         return

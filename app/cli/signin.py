@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import click
 
-from app.api.sessions import sign_in_link
 from app.cli.client import ClientSettings, gateway_url
 from app.cli.options import with_settings
 from app.keys.local_admin import read_local_key
+from app.keys.sign_ins import sign_in_link
 from tasks.redis.store import open_store
 from tasks.runtime.datadir import data_dir
 from tasks.runtime.errors import SetupError

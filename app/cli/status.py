@@ -8,9 +8,9 @@ import msgspec
 from rich.cells import cell_len
 
 from app.cli.options import with_settings
-from app.insight.formats import count, duration, figure, plural, size
-from app.insight.slowness import Slowness, explain
-from app.insight.status import Report, read_status
+from app.monitoring.formats import count, duration, figure, plural, size
+from app.monitoring.slowness import Slowness, explain
+from app.monitoring.status import Report, read_status
 from tasks.redis.store import open_store
 from tasks.runtime.settings import RedisSettings
 

@@ -11,10 +11,10 @@ from app.cli.clock import CLOCK_SETTINGS
 from app.cli.local.console import Console
 from app.cli.local.folder import claim
 from app.cli.local.install import redis_program
-from app.cli.local.plan import UpSettings, WorkerPlan, child
 from app.cli.local.private_redis import start_redis
+from app.cli.local.processes import UpSettings, WorkerPlan, child
+from app.cli.local.readiness import Watch, local_url
 from app.cli.local.supervisor import Stage, Supervisor
-from app.cli.local.watch import Watch, local_url
 from app.cli.options import with_settings
 from app.cli.web import WEB_SETTINGS
 from app.intake.rules import store_rules

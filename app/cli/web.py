@@ -3,9 +3,9 @@ from typing import Any
 
 import click
 
-from app.api.settings import GatewaySettings
 from app.batches.settings import FileSettings
 from app.cli.options import with_settings
+from app.gateway.settings import GatewaySettings
 from app.intake.settings import QueueSettings
 from app.keys.local_admin import make_local_key
 from app.webhooks.settings import DestinationSettings
@@ -27,12 +27,12 @@ WEB_SETTINGS: dict[str, type] = {
 @with_settings(**WEB_SETTINGS)
 def command(**settings: Any) -> None:
     """Run the gateway: the API, the web form and the dashboard."""
-    from app.api.server import serve
     from app.intake.rules import offer_rules
+    from app.web.server import serve
     from tasks.redis.store import open_store
 
     def make_app() -> Any:
-        from app.api.factory import create_app
+        from app.web.factory import create_app
 
         return create_app(*settings.values(), local_key=local_key)
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from app.chores.settings import CHORE_SETTINGS, ChoreSettings
+from app.background.settings import CHORE_SETTINGS, ChoreSettings
 from app.clock.duty import Duty
 from tasks.redis.store import Store, ms
 from tasks.runtime.children import python_command
@@ -37,7 +37,7 @@ def child(settings: Mapping[str, Any]) -> Iterator[Duty]:
     env = os.environ | to_env(*(settings[name] for name in CHORE_SETTINGS))
 
     def start() -> "subprocess.Popen[bytes]":
-        return subprocess.Popen(python_command("app.chores"), env=env, stdin=subprocess.PIPE)
+        return subprocess.Popen(python_command("app.background"), env=env, stdin=subprocess.PIPE)
 
     process = start()
 

@@ -1,7 +1,7 @@
 """Samples the cluster for the dashboard's charts."""
 
 from app.clock.duty import Duty
-from app.insight import rollups
+from app.monitoring import rollups
 from tasks.redis.store import Store
 
 # Less than half of the shortest bucket, so that a late pass leaves none empty.

@@ -2,14 +2,14 @@
 
 from flask import Blueprint, Response, request
 
-from app.api.access import access, caller
-from app.api.batches import batch_from_form
-from app.api.gateway import gateway
-from app.batches import book
+from app.api.routes.batches import batch_from_form
+from app.batches import storage
 from app.batches.listing import Page
 from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
 from app.batches.views import batch_view
 from app.dashboard.page import action, render, render_admin, see
+from app.gateway.access import access, caller
+from app.gateway.state import gateway
 from app.intake.callers import ADMIN
 from tasks.queue.models import model_names
 from tasks.redis.lease import CLOCK_LEASE, lease_holder
@@ -41,7 +41,7 @@ def upload() -> Response:
 @access("key")
 def show(batch_id: str) -> Response:
     store = gateway().store
-    batch = book.get_batch(store, caller(), batch_id)
+    batch = storage.get_batch(store, caller(), batch_id)
     return render("batch.html", batch=batch, view=batch_view(batch), clock=lease_holder(store, CLOCK_LEASE))
 
 
@@ -49,13 +49,13 @@ def show(batch_id: str) -> Response:
 @access("key")
 @action("/batches")
 def cancel(batch_id: str) -> str:
-    book.cancel_batch(gateway().store, caller(), batch_id)
+    storage.cancel_batch(gateway().store, caller(), batch_id)
     return "The batch is being cancelled. The results so far are kept."
 
 
 @blueprint.get("/admin/batches")
 def everybodys() -> Response:
-    listed = book.list_batches(gateway().store, ADMIN, PAGE, request.args.get("after"))
+    listed = storage.list_batches(gateway().store, ADMIN, PAGE, request.args.get("after"))
     return render_admin("admin_batches.html", listed=listed, view_of=batch_view)
 
 
@@ -65,7 +65,7 @@ def _page(status: int, problem: str | None) -> Response:
         "batches.html",
         status,
         problem=problem,
-        listed=Page([], False) if caller().guest else book.list_batches(store, caller(), PAGE, after),
+        listed=Page([], False) if caller().guest else storage.list_batches(store, caller(), PAGE, after),
         view_of=batch_view,
         models=[name for name in model_names(store) if caller().may_use(name)],
         most_requests=MOST_REQUESTS,

@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from app.insight.formats import count, duration, figure, percent
-from app.insight.rollups import Series
+from app.monitoring.formats import count, duration, figure, percent
+from app.monitoring.rollups import Series
 
 Format = Callable[[float | None], str]
 

@@ -9,16 +9,16 @@ from typing import Any
 import msgspec
 from flask import Blueprint, Response, request
 
-from app.api.accepting import accept
-from app.api.access import access, caller
-from app.api.gateway import gateway
-from app.api.inputs import engine_headers, form_text
-from app.api.jobs import visible_job
+from app.api.routes.jobs import visible_job
 from app.dashboard.conversation import Answer, as_curl, read_answer, read_conversation, streams_text
 from app.dashboard.page import render, see
-from app.insight.timing import timing
+from app.gateway.accepting import accept
+from app.gateway.access import access, caller
+from app.gateway.inputs import engine_headers, form_text
+from app.gateway.state import gateway
 from app.intake.bodies import invalid
 from app.intake.orders import Order
+from app.monitoring.timing import timing
 from tasks.engine import CHAT, Json
 from tasks.queue import jobs
 from tasks.queue.models import list_aliases, list_models

@@ -5,17 +5,17 @@ from urllib.parse import quote
 import msgspec
 from flask import Blueprint, Response, request
 
-from app.api.gateway import gateway
-from app.api.insight import chosen_jobs
-from app.api.jobs import run_again, visible_job
+from app.api.routes.jobs import run_again, visible_job
+from app.api.routes.monitoring import chosen_jobs
 from app.dashboard.conversation import read_answer, read_conversation
 from app.dashboard.page import action, render_admin, see
-from app.insight.formats import plural
-from app.insight.search import MOST_SCANNED, find_jobs
-from app.insight.slowness import key_names
-from app.insight.timeline import timeline
+from app.gateway.state import gateway
 from app.intake.bodies import invalid
-from app.webhooks.book import webhook_view
+from app.monitoring.formats import plural
+from app.monitoring.search import MOST_SCANNED, find_jobs
+from app.monitoring.slowness import key_names
+from app.monitoring.timeline import timeline
+from app.webhooks.storage import webhook_view
 from tasks.queue import jobs
 from tasks.queue.records import Job
 from tasks.runtime.errors import Refusal

@@ -4,15 +4,14 @@ from collections import Counter, defaultdict
 
 from flask import Blueprint, Response, g, request
 
-from app.api import sessions
-from app.api.access import signed_in
-from app.api.gateway import gateway
-from app.api.inputs import form_int, query_int
 from app.dashboard.page import action, form_struct, render_admin
 from app.dashboard.signin import with_cookie
+from app.gateway.access import signed_in
+from app.gateway.inputs import form_int, query_int
+from app.gateway.state import gateway
 from app.intake.callers import ADMIN
 from app.intake.steering import ALLOWABLE
-from app.keys import book
+from app.keys import sign_ins, storage
 from app.keys.usage import USUAL_DAYS, usage_rows
 from tasks.queue.models import model_names
 from tasks.queue.records import DEFAULT_OWNER, PRIORITIES
@@ -46,13 +45,13 @@ def create() -> Response:
             "allowed_fields": request.form.getlist("allowed_fields"),
             **{name: form_int(name, label) for name, label in _LIMITS.items()},
         }
-        key, secret = book.create_key(state.store, form_struct(book.KeyRequest, fields))
+        key, secret = storage.create_key(state.store, form_struct(storage.KeyRequest, fields))
     except Refusal as error:
         return _page(error.status, problem=error.message)
     if signed_in() or not state.admin_key or "Authorization" in request.headers:
         return _page(201, made=key, secret=secret)
     # The first key closes the dashboard, and whoever made it must not be locked out.
-    g.signed_in, g.new_session = ADMIN, sessions.open_session(state.store, ADMIN, state.admin_key)
+    g.signed_in, g.new_session = ADMIN, sign_ins.open_session(state.store, ADMIN, state.admin_key)
     return with_cookie(_page(201, made=key, secret=secret), g.new_session)
 
 
@@ -69,7 +68,7 @@ def _page(code: int = 200, **context: object) -> Response:
         used[row.key].update(
             requests=row.requests, prompt=row.prompt_tokens, completion=row.completion_tokens
         )
-    keys = sorted(book.list_keys(store), key=lambda key: (bool(key.revoked), -key.created))
+    keys = sorted(storage.list_keys(store), key=lambda key: (bool(key.revoked), -key.created))
     pages = max(1, -(-len(keys) // PAGE))
     page = min(pages, query_int("page", 1, 10**6, least=1))
     response = render_admin(

@@ -4,15 +4,15 @@ from collections import Counter
 
 from flask import Blueprint, Response, request
 
-from app.api.gateway import gateway
-from app.api.inputs import form_int, query_int
 from app.dashboard.page import action, form_struct, render_admin
 from app.fleet import changes, members, questions
-from app.insight.formats import plural
-from app.insight.search import Query, find_jobs
-from app.insight.slowness import key_names
-from app.insight.status import read_status
+from app.gateway.inputs import form_int, query_int
+from app.gateway.state import gateway
 from app.intake.bodies import invalid
+from app.monitoring.formats import plural
+from app.monitoring.search import Query, find_jobs
+from app.monitoring.slowness import key_names
+from app.monitoring.status import read_status
 from tasks.queue.added_engines import list_engines, plain_url
 from tasks.queue.fleet import fleet_events
 from tasks.queue.records import ROLES, Node

@@ -2,14 +2,14 @@
 
 from flask import Blueprint, Response, request
 
-from app.api.gateway import gateway
-from app.api.insight import chosen_span
+from app.api.routes.monitoring import chosen_span
 from app.dashboard.charts import draw
 from app.dashboard.page import render_admin
-from app.insight.rollups import SPANS, leading_models, read_series
-from app.insight.search import Query, find_jobs
-from app.insight.slowness import explain, key_names
-from app.insight.status import read_status
+from app.gateway.state import gateway
+from app.monitoring.rollups import SPANS, leading_models, read_series
+from app.monitoring.search import Query, find_jobs
+from app.monitoring.slowness import explain, key_names
+from app.monitoring.status import read_status
 from tasks.queue.fleet import fleet_events
 
 blueprint = Blueprint("overview", __name__)

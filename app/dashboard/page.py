@@ -9,12 +9,12 @@ import msgspec
 from flask import Response, g, render_template, request
 from werkzeug.exceptions import HTTPException
 
-from app.api import sessions
-from app.api.access import signed_in
-from app.api.errors import as_refusal
-from app.api.gateway import gateway
-from app.insight.status import Status, read_status
+from app.gateway.access import signed_in
+from app.gateway.errors import as_refusal
+from app.gateway.state import gateway
 from app.intake.bodies import as_struct
+from app.keys import sign_ins
+from app.monitoring.status import Status, read_status
 from tasks.runtime.errors import Refusal
 
 T = TypeVar("T")
@@ -33,12 +33,12 @@ def render(template: str, status: int = 200, /, **context: Any) -> Response:
         who = None
     known = who or g.get("caller")
     notice = None if _REFRESH in request.headers else request.cookies.get(_NOTICE)
-    token = g.get("new_session") or request.cookies.get(sessions.COOKIE, "")
+    token = g.get("new_session") or request.cookies.get(sign_ins.COOKIE, "")
     html = render_template(
         template,
         who=who,
         may_administer=bool(known and known.admin),
-        csrf=sessions.csrf_token(token) if who else "",
+        csrf=sign_ins.csrf_token(token) if who else "",
         notice=unquote(notice).partition(":")[::2] if notice else None,
         **context,
     )

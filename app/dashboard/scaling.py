@@ -4,11 +4,11 @@ from typing import get_args
 
 from flask import Blueprint, Response, request
 
-from app.api.gateway import gateway
-from app.api.inputs import form_int
-from app.api.scaling import PolicyRequest
+from app.api.routes.scaling import PolicyRequest
 from app.dashboard.page import action, form_struct, render_admin
-from app.scaling import book, models
+from app.gateway.inputs import form_int
+from app.gateway.state import gateway
+from app.scaling import models, storage
 from app.scaling.status import overview
 from tasks.queue.models import list_aliases
 from tasks.queue.records import ROLES
@@ -20,7 +20,9 @@ blueprint = Blueprint("scaling", __name__, url_prefix="/admin")
 @blueprint.get("/scaling")
 def scaling() -> Response:
     store = gateway().store
-    return render_admin("scaling.html", scaling=overview(store), decisions=book.decisions(store), roles=ROLES)
+    return render_admin(
+        "scaling.html", scaling=overview(store), decisions=storage.decisions(store), roles=ROLES
+    )
 
 
 @blueprint.post("/scaling")

@@ -2,12 +2,12 @@
 
 from flask import Blueprint, Response, request
 
-from app.api import sessions
-from app.api.access import access, check_csrf, identify, is_admin_key, signed_in
-from app.api.gateway import gateway
-from app.api.settings import on_heroku
 from app.dashboard.page import own_path, render, see
+from app.gateway.access import access, check_csrf, identify, is_admin_key, signed_in
+from app.gateway.settings import on_heroku
+from app.gateway.state import gateway
 from app.intake.callers import ADMIN, Caller
+from app.keys import sign_ins
 from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("signin", __name__)
@@ -19,7 +19,7 @@ def form() -> Response:
     state, token = gateway(), request.args.get("token")
     if not token:
         return _page(200, None)
-    if state.admin_key and sessions.redeem_link(state.store, token, state.admin_key):
+    if state.admin_key and sign_ins.redeem_link(state.store, token, state.admin_key):
         return with_session(see("/admin"), ADMIN, state.admin_key)
     if (who := signed_in()) and who.admin:
         return see("/admin")
@@ -55,22 +55,22 @@ def _owner_of(secret: str) -> Caller | None:
     except Refusal as error:
         if error.status != 401:
             raise
-    sessions.count_wrong_key(gateway().store, _client())
+    sign_ins.count_wrong_key(gateway().store, _client())
     raise Refusal(401, "invalid_api_key", "That key is unknown or has been revoked.")
 
 
 def with_session(response: Response, who: Caller, secret: str) -> Response:
     store = gateway().store
-    if earlier := request.cookies.get(sessions.COOKIE):
-        sessions.close_session(store, earlier)
-    return with_cookie(response, sessions.open_session(store, who, secret))
+    if earlier := request.cookies.get(sign_ins.COOKIE):
+        sign_ins.close_session(store, earlier)
+    return with_cookie(response, sign_ins.open_session(store, who, secret))
 
 
 def with_cookie(response: Response, token: str) -> Response:
     response.set_cookie(
-        sessions.COOKIE,
+        sign_ins.COOKIE,
         token,
-        max_age=sessions.LIFETIME,
+        max_age=sign_ins.LIFETIME,
         httponly=True,
         samesite="Lax",
         secure=request.is_secure or request.headers.get("X-Forwarded-Proto") == "https",
@@ -83,9 +83,9 @@ def with_cookie(response: Response, token: str) -> Response:
 def sign_out() -> Response:
     if signed_in():
         check_csrf()
-        sessions.close_session(gateway().store, request.cookies[sessions.COOKIE])
+        sign_ins.close_session(gateway().store, request.cookies[sign_ins.COOKIE])
     response = see("/signin", "You are signed out.")
-    response.delete_cookie(sessions.COOKIE)
+    response.delete_cookie(sign_ins.COOKIE)
     return response
 
 

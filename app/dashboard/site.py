@@ -9,15 +9,15 @@ from urllib.parse import urlencode, urlsplit
 from flask import Blueprint, Request, Response, request, send_from_directory
 from flask.blueprints import BlueprintSetupState
 
-from app.api.access import PAGES, access
-from app.api.errors import as_refusal, error_response
-from app.api.forms import MOST_FORM_BYTES
-from app.api.shares import BodyRooms
 from app.batches.settings import MOST_FILE_BYTES
 from app.dashboard import batches, chat, jobs, keys, nodes, overview, scaling, signin
 from app.dashboard.page import here, render, see
-from app.insight import formats
-from app.insight.timing import timing
+from app.gateway.access import PAGES, access
+from app.gateway.errors import as_refusal, error_response
+from app.gateway.forms import MOST_FORM_BYTES
+from app.gateway.shares import BodyRooms
+from app.monitoring import formats
+from app.monitoring.timing import timing
 from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint(PAGES, __name__, template_folder="templates")

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import msgspec
 
-from app.api.hub import Hub
 from app.fleet.members import address, public_id
+from app.gateway.streaming.subscription import Hub
 from tasks.actors import Question
 from tasks.engine import Json
 from tasks.queue import fleet

@@ -9,7 +9,7 @@ import msgspec
 
 from app.batches.spreadsheet import defuse
 from app.intake.bodies import invalid
-from app.keys.book import list_keys
+from app.keys.storage import list_keys
 from tasks.redis.layout import USAGE_DAYS
 from tasks.redis.store import Store
 

@@ -4,10 +4,10 @@ import contextlib
 import time
 from collections.abc import Mapping
 
-from app.scaling import book, models
-from app.scaling.book import Entry, Plan, PlannerReport
+from app.scaling import models, storage
 from app.scaling.handshake import BoardDown, Coordinator
 from app.scaling.settings import EtcdSettings
+from app.scaling.storage import Entry, Plan, PlannerReport
 from tasks.engine import Role
 from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal, SetupError
@@ -20,15 +20,15 @@ def set_counts(
     store: Store, settings: EtcdSettings, model: str, counts: Mapping[Role, int], wait: float | None
 ) -> str:
     """Returns a sentence on how far it has come. With `wait`, that is all the way, or it raises."""
-    planner = book.get(store, "planner", PlannerReport)
-    if wait and planner and planner.board != book.board_kind(settings):
+    planner = storage.get(store, "planner", PlannerReport)
+    if wait and planner and planner.board != storage.board_kind(settings):
         raise SetupError(
             f"The clock keeps decisions in {planner.board}: --wait needs the same ETCD_URL as it has."
         )
     namespace = models.pin(store, model, counts).namespace
     deadline = time.monotonic() + (wait or PUBLISH_WAIT)
     try:
-        with contextlib.closing(book.open_board(store, settings)) as board:
+        with contextlib.closing(storage.open_board(store, settings)) as board:
             if planner:
                 decision_id = _published_by_clock(store, model, counts, deadline)
             else:
@@ -52,7 +52,7 @@ def set_counts(
 
 def _published_by_clock(store: Store, model: str, counts: Mapping[Role, int], deadline: float) -> int | None:
     while time.monotonic() < deadline:
-        plan = book.get_all(store, "plans", Plan).get(model)
+        plan = storage.get_all(store, "plans", Plan).get(model)
         if plan and counts.items() <= plan.counts.items():
             return plan.decision_id
         time.sleep(POLL)
@@ -64,10 +64,10 @@ def _publish(store: Store, coordinator: Coordinator, model: str, counts: Mapping
     before = {role: max(0, coordinator.state.counts[role]) for role in counts}
     outcome = coordinator.update(counts)
     if outcome == "published":
-        book.record(
+        storage.record(
             store,
             Entry(
-                store.now() / 1000, model, coordinator.state.id, "hand", before, dict(counts), book.BY_HAND
+                store.now() / 1000, model, coordinator.state.id, "hand", before, dict(counts), storage.BY_HAND
             ),
         )
     return None if outcome == "skipped" else coordinator.state.id

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from app.scaling import book
+from app.scaling import storage
 from app.scaling.declaration import MOST_WORKERS, Declaration, ModelSpec, PoolSpec, invalid, parse_spec
 from app.scaling.handshake import Board, BoardDown
 from app.scaling.settings import EtcdSettings
@@ -45,7 +45,7 @@ def unreadable(store: Store) -> dict[str, str]:
 def last_readable(store: Store) -> dict[str, Declaration]:
     """For each damaged declaration, the one that a scaler last followed, or else one without pools."""
     damaged = unreadable(store)
-    copies = book.get_all(store, "followed", Declaration) if damaged else {}
+    copies = storage.get_all(store, "followed", Declaration) if damaged else {}
     return {
         model: copies.get(model) or Declaration(model, ModelSpec(pools={}), _claim_namespace(store, model))
         for model in damaged
@@ -55,7 +55,7 @@ def last_readable(store: Store) -> dict[str, Declaration]:
 def scaled(store: Store) -> dict[str, Declaration]:
     """The declared models, and the removed ones that may still have workers."""
     live = declared(store)  # first, because a removal is noted before its declaration goes
-    return book.get_all(store, "removed", Declaration) | live
+    return storage.get_all(store, "removed", Declaration) | live
 
 
 def declare(store: Store, model: str, spec: ModelSpec, *, from_up: bool = False) -> Declaration:
@@ -70,9 +70,9 @@ def declare(store: Store, model: str, spec: ModelSpec, *, from_up: bool = False)
         from_up = from_up or (old.from_up and not spec.engine_cmd)
     declaration = Declaration(model, spec, _claim_namespace(store, model), from_up)
     _save(store, declaration)
-    for role, count in book.pins(store, model).items():
+    for role, count in storage.pins(store, model).items():
         if role not in spec.pools or count > _most(spec.pools[role]):
-            store.redis.hdel(book.key(store, "pins", model), role)
+            store.redis.hdel(storage.key(store, "pins", model), role)
     return declaration
 
 
@@ -81,12 +81,12 @@ def remove(store: Store, model: str) -> str:
     if model in (stored := _stored(store)):
         declaration = stored[model] or last_readable(store)[model]
         removed = msgspec.json.encode(replace(declaration, removed=store.now() / 1000))
-        store.redis.hset(book.key(store, "removed"), model, removed)
+        store.redis.hset(storage.key(store, "removed"), model, removed)
     verdict = models.remove_model(store, model)
     if verdict == "unknown":
         raise unknown_model(store, model)
-    store.redis.delete(book.key(store, "pins", model))
-    book.nudge(store)
+    store.redis.delete(storage.key(store, "pins", model))
+    storage.nudge(store)
     return {
         "removed": f"Removed {model}.",
         "nodes": f"{model} is not declared now, but stays listed while it has workers.",
@@ -99,11 +99,11 @@ def forget(store: Store, board: Board, declaration: Declaration) -> None:
     """Delete all that scaling holds of a model."""
     board.clear(declaration.namespace)
     store.execute(
-        ("DEL", book.key(store, "pins", declaration.model)),
-        ("HDEL", book.key(store, "plans"), declaration.model),
-        ("HDEL", book.key(store, "namespaces"), declaration.namespace),
-        ("HDEL", book.key(store, "removed"), declaration.model),
-        ("HDEL", book.key(store, "followed"), declaration.model),
+        ("DEL", storage.key(store, "pins", declaration.model)),
+        ("HDEL", storage.key(store, "plans"), declaration.model),
+        ("HDEL", storage.key(store, "namespaces"), declaration.namespace),
+        ("HDEL", storage.key(store, "removed"), declaration.model),
+        ("HDEL", storage.key(store, "followed"), declaration.model),
     )
     models.remove_model(store, declaration.model)
 
@@ -150,8 +150,8 @@ def pin(store: Store, model: str, counts: Mapping[Role, int]) -> Declaration:
         declaration = declare(store, model, ModelSpec(pools=pools))
     elif pools != declaration.spec.pools:
         _save(store, declaration := replace(declaration, spec=replace(declaration.spec, pools=pools)))
-    store.redis.hset(book.key(store, "pins", model), mapping=dict(counts))
-    book.nudge(store)
+    store.redis.hset(storage.key(store, "pins", model), mapping=dict(counts))
+    storage.nudge(store)
     return declaration
 
 
@@ -159,8 +159,8 @@ def unpin(store: Store, model: str) -> None:
     """Give a model's counts back to the planner."""
     if _declaration(store, model) is None:
         raise Refusal(404, "model_not_found", f"The model {model!r} is not declared.", param="model")
-    store.redis.delete(book.key(store, "pins", model))
-    book.nudge(store)
+    store.redis.delete(storage.key(store, "pins", model))
+    storage.nudge(store)
 
 
 def declare_local(
@@ -171,7 +171,9 @@ def declare_local(
     spec = parse_spec({"pools": pools})
     forget_local(store, etcd)
     if model is None:
-        book.put(store, "unnamed", Declaration(UNNAMED, spec, _claim_namespace(store, UNNAMED), from_up=True))
+        storage.put(
+            store, "unnamed", Declaration(UNNAMED, spec, _claim_namespace(store, UNNAMED), from_up=True)
+        )
     else:
         declare(store, model, spec, from_up=True)
 
@@ -180,9 +182,9 @@ def name_local(store: Store, board: Board, unnamed: Declaration, model: str) -> 
     """Its namespace stays, and with it the worker that told the name."""
     if old := scaled(store).get(model):
         forget(store, board, old)
-    store.redis.hset(book.key(store, "namespaces"), unnamed.namespace, model)
+    store.redis.hset(storage.key(store, "namespaces"), unnamed.namespace, model)
     _save(store, replace(unnamed, model=model))
-    store.redis.delete(book.key(store, "unnamed"))
+    store.redis.delete(storage.key(store, "unnamed"))
 
 
 def local_model(store: Store) -> str | None:
@@ -191,18 +193,18 @@ def local_model(store: Store) -> str | None:
 
 def forget_local(store: Store, etcd: EtcdSettings) -> None:
     """Drop what an earlier `inferq up` declared and decided. Its workers ended with it."""
-    for declaration in (*scaled(store).values(), book.get(store, "unnamed", Declaration)):
+    for declaration in (*scaled(store).values(), storage.get(store, "unnamed", Declaration)):
         if declaration and declaration.from_up:
             # With etcd down its last count stays there, and the planner lowers it in time.
-            with suppress(BoardDown), closing(book.open_board(store, etcd)) as board:
+            with suppress(BoardDown), closing(storage.open_board(store, etcd)) as board:
                 board.clear(declaration.namespace)
-            forget(store, book.open_board(store, EtcdSettings()), declaration)
-    store.redis.delete(book.key(store, "unnamed"))
+            forget(store, storage.open_board(store, EtcdSettings()), declaration)
+    store.redis.delete(storage.key(store, "unnamed"))
 
 
 def _stored(store: Store) -> dict[str, Declaration | None]:
     stored = sorted(models.declarations(store).items())
-    found = {model: book.decode(text, Declaration) for model, text in stored}
+    found = {model: storage.decode(text, Declaration) for model, text in stored}
     return {model: each if each and each.model == model else None for model, each in found.items()}
 
 
@@ -223,13 +225,13 @@ def _save(store: Store, declaration: Declaration) -> None:
     models.declare_model(
         store, declaration.model, text, wait=spec.wait_timeout, timeout=spec.lifetime, start=start
     )
-    store.redis.hdel(book.key(store, "removed"), declaration.model)
-    book.nudge(store)
+    store.redis.hdel(storage.key(store, "removed"), declaration.model)
+    storage.nudge(store)
 
 
 def _claim_namespace(store: Store, model: str) -> str:
     """The first model has the cluster's own namespace, and each further one has another."""
-    claims, base = book.key(store, "namespaces"), store.settings.namespace
+    claims, base = storage.key(store, "namespaces"), store.settings.namespace
     for namespace, owner in store.redis.hgetall(claims).items():
         if owner.decode() == model:
             return str(namespace.decode())

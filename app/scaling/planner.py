@@ -7,15 +7,15 @@ from dataclasses import dataclass, field
 import msgspec
 from msgspec.structs import replace
 
-from app.scaling import book, models
-from app.scaling.book import Entry, Plan, PlannerReport, PoolReport, ScalerReport
-from app.scaling.budget import Claim, share
+from app.scaling import models, storage
 from app.scaling.declaration import Declaration
+from app.scaling.gpu_shares import Claim, share
 from app.scaling.handshake import UNSET, BoardDown, Coordinator
 from app.scaling.load import Counters, Reading, observe
 from app.scaling.policy import Advice, Limits, Memory, Supply, plan
 from app.scaling.providers import Pool
 from app.scaling.settings import PlannerSettings
+from app.scaling.storage import Entry, Plan, PlannerReport, PoolReport, ScalerReport
 from app.scaling.workers import Worker, in_pool
 from tasks.engine import Role
 from tasks.queue.fleet import list_nodes
@@ -52,7 +52,7 @@ class Planner:
     def __init__(self, store: Store, settings: PlannerSettings) -> None:
         self._store = store
         self._settings = settings
-        self._board = book.open_board(store, settings)
+        self._board = storage.open_board(store, settings)
         self._coordinators: dict[str, Coordinator] = {}
         self._sleeping: list[str] = []
         self._due = 0.0
@@ -62,13 +62,16 @@ class Planner:
         """Cheap to call often. It plans when due, when nudged, or when a job needs a sleeping model."""
         store = self._store
         lines = (("EXISTS", store.key("line", model)) for model in self._sleeping)
-        if any(store.execute(("GETDEL", book.key(store, "nudge")), *lines)) or time.monotonic() >= self._due:
+        if (
+            any(store.execute(("GETDEL", storage.key(store, "nudge")), *lines))
+            or time.monotonic() >= self._due
+        ):
             self.run(store.now() / 1000)
 
     def run(self, now: float) -> None:
         store, settings = self._store, self._settings
         self._due, self._sleeping = time.monotonic() + settings.plan_interval, []
-        scaler = book.get(store, "scaler", ScalerReport)
+        scaler = storage.get(store, "scaler", ScalerReport)
         budget = scaler.gpus if scaler and settings.gpu_budget is None else settings.gpu_budget
         problem = None
         try:
@@ -79,8 +82,8 @@ class Planner:
         if bool(problem) != bool(self._problem):
             log.warning("planner.paused", why=problem) if problem else log.info("planner.resumed")
         self._problem = problem
-        report = PlannerReport(book.board_kind(settings), settings.advice_only, budget, problem)
-        book.put(store, "planner", report, 2 * settings.plan_interval + 10)
+        report = PlannerReport(storage.board_kind(settings), settings.advice_only, budget, problem)
+        storage.put(store, "planner", report, 2 * settings.plan_interval + 10)
 
     def close(self) -> None:
         self._board.close()
@@ -89,7 +92,7 @@ class Planner:
         self, now: float, declarations: list[Declaration], scaler: ScalerReport | None, budget: int | None
     ) -> None:
         store = self._store
-        plans, nodes = book.get_all(store, "plans", Plan), list_nodes(store)
+        plans, nodes = storage.get_all(store, "plans", Plan), list_nodes(store)
         stats = {each.model.id: each for each in model_stats(store)}
         everyone = [self._load(each, plans.get(each.model, Plan()), nodes) for each in declarations]
         self._coordinators = {each.declaration.namespace: each.coordinator for each in everyone}
@@ -111,7 +114,7 @@ class Planner:
                 self._board, declaration.namespace, max_wait=self._settings.decision_wait
             )
         workers = {role: in_pool(nodes, declaration.model, role) for role in declaration.spec.pools}
-        return _Model(declaration, coordinator, last, book.pins(self._store, declaration.model), workers)
+        return _Model(declaration, coordinator, last, storage.pins(self._store, declaration.model), workers)
 
     def _advise(
         self, now: float, model: _Model, stats: ModelStats | None, scaler: ScalerReport | None
@@ -142,7 +145,7 @@ class Planner:
                 if model.coordinator.state.counts[role] != UNSET:
                     model.advice[role] = Advice(0, 0, "the model was removed")
             elif role in model.pins:
-                model.advice[role] = Advice(model.pins[role], model.pins[role], book.BY_HAND)
+                model.advice[role] = Advice(model.pins[role], model.pins[role], storage.BY_HAND)
             elif pool.max is not None:
                 model.advice[role] = advice
 
@@ -214,7 +217,7 @@ class Planner:
             state.decision_id, state.decided_at = decision.id, now
         state.at, state.advice, state.acknowledged = now, model.advice, decision.acknowledged
         state.counts = {role: count for role, count in decision.counts.items() if count != UNSET}
-        store.redis.hset(book.key(store, "plans"), declaration.model, msgspec.json.encode(state))
+        store.redis.hset(storage.key(store, "plans"), declaration.model, msgspec.json.encode(state))
 
         if declaration.removed:
             draining = any(worker.state == "draining" for each in model.workers.values() for worker in each)
@@ -246,7 +249,7 @@ class Planner:
             load=model.plan.gauge.load,
             supply=model.supply,
         )
-        book.record(self._store, entry)
+        storage.record(self._store, entry)
         log.info(
             "planner.decided", model=entry.model, id=decision_id, counts=entry.counts, reason=entry.reason
         )

@@ -4,10 +4,10 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from app.scaling.book import PoolReport
 from app.scaling.change import Change, replicas
 from app.scaling.providers import Inventory, Member, Pool, Provider, ScaleRequest
 from app.scaling.settings import ScalerSettings
+from app.scaling.storage import PoolReport
 from app.scaling.workers import Worker
 from tasks.runtime.logs import get_logger
 

@@ -8,13 +8,13 @@ import time
 import msgspec
 import redis
 
-from app.scaling import book, models
-from app.scaling.book import PoolReport, ScalerReport
+from app.scaling import models, storage
 from app.scaling.declaration import MOST_WORKERS, Declaration
 from app.scaling.handshake import BoardDown, Client, Decision, wait_for_any
 from app.scaling.providers import Inventory, Pool, Provider, ProviderError
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
+from app.scaling.storage import PoolReport, ScalerReport
 from app.scaling.workers import seen_by_pool
 from tasks.queue.fleet import drain_worker, get_nodes, list_nodes
 from tasks.queue.records import Node
@@ -35,11 +35,11 @@ class Scaler:
         self._interval = settings.scaler_interval or getattr(provider, "interval", 2.0)
         self._term = 2 * self._interval + 8
         self._lease = Lease(store, SCALER_LEASE, self._term, socket.gethostname())
-        self._board = book.open_board(store, settings)
+        self._board = storage.open_board(store, settings)
         self._reconciler = Reconciler(provider, self._drain, settings)
         self._clients: dict[str, Client] = {}
         self._declarations: dict[str, Declaration] = {}
-        self._report = ScalerReport(name, book.board_kind(settings))
+        self._report = ScalerReport(name, storage.board_kind(settings))
 
     def serve(self, stop: threading.Event) -> None:
         """Run passes until `stop` is set. Of several scalers one leads, and the others stand by."""
@@ -66,7 +66,7 @@ class Scaler:
     def run(self) -> None:
         """One pass. While the board is down, every pool keeps its count."""
         store, report = self._store, self._report
-        unnamed = book.get(store, "unnamed", Declaration)
+        unnamed = storage.get(store, "unnamed", Declaration)
         declarations = [unnamed] if unnamed else []
         declarations += [each for each in self._read_declarations() if not (unnamed and each.from_up)]
         pools = [Pool(each, role) for each in declarations for role in each.spec.pools]
@@ -98,14 +98,14 @@ class Scaler:
         if problem != report.problem:
             log.warning("scaler.problem", problem=problem) if problem else log.info("scaler.recovered")
         report.problem = problem
-        book.put(store, "scaler", report, self._term)
+        storage.put(store, "scaler", report, self._term)
 
     def close(self) -> None:
         self._let_go()
         self._board.close()
         try:
             if self._lease.held:
-                self._store.redis.delete(book.key(self._store, "scaler"))
+                self._store.redis.delete(storage.key(self._store, "scaler"))
             self._lease.release()
         except redis.RedisError:
             pass  # both expire
@@ -116,7 +116,7 @@ class Scaler:
         for model, declaration in found.items():
             if declaration != self._declarations.get(model):
                 self._store.redis.hset(
-                    book.key(self._store, "followed"), model, msgspec.json.encode(declaration)
+                    storage.key(self._store, "followed"), model, msgspec.json.encode(declaration)
                 )
         self._declarations = found
         return list((models.last_readable(self._store) | found).values())
@@ -140,7 +140,7 @@ class Scaler:
             reports[Pool(declaration, role).type].done for role in counts if role in declaration.spec.pools
         ):
             self._clients[declaration.namespace].complete(decision)
-            book.nudge(self._store)
+            storage.nudge(self._store)
             log.info("scaler.acknowledged", model=declaration.model, id=decision.id, counts=counts)
         return None
 

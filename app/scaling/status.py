@@ -6,11 +6,11 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from app.scaling import book, models
-from app.scaling.book import Plan, PlannerReport, ScalerReport
+from app.scaling import models, storage
 from app.scaling.declaration import Declaration, PoolSpec
 from app.scaling.handshake import UNSET
 from app.scaling.providers import Pool
+from app.scaling.storage import Plan, PlannerReport, ScalerReport
 from app.scaling.workers import in_pool
 from tasks.engine import Role
 from tasks.queue.fleet import list_nodes
@@ -50,13 +50,13 @@ class Overview(Struct):
 
 
 def overview(store: Store) -> Overview:
-    planner, scaler = book.get(store, "planner", PlannerReport), book.get(store, "scaler", ScalerReport)
-    damaged, plans = models.last_readable(store), book.get_all(store, "plans", Plan)
+    planner, scaler = storage.get(store, "planner", PlannerReport), storage.get(store, "scaler", ScalerReport)
+    damaged, plans = models.last_readable(store), storage.get_all(store, "plans", Plan)
     declarations = damaged | models.scaled(store)
     nodes, now = list_nodes(store) if declarations else [], store.now() / 1000
     found = []
     for model, declaration in declarations.items():
-        plan, pins = plans.get(model, Plan()), book.pins(store, model)
+        plan, pins = plans.get(model, Plan()), storage.pins(store, model)
         if model in damaged:
             declaration = _with_running_pools(declaration, nodes)
         pools = [_pool(Pool(declaration, role), plan, pins, nodes, scaler) for role in declaration.spec.pools]

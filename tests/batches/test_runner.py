@@ -7,10 +7,10 @@ import random
 import msgspec
 import pytest
 
-from app.batches import book, files
+from app.batches import files, storage
 from app.batches.imports import batch_from_upload
-from app.batches.ledger import CANCELLED, Ledger, Line, Superseded
 from app.batches.readers.recipe import Recipe
+from app.batches.result_writer import CANCELLED, Ledger, Line, Superseded
 from app.batches.runner import LEASE, Runner
 from app.batches.settings import MOST_REQUESTS, FileSettings, RunnerSettings
 from app.batches.text import BadInput
@@ -38,13 +38,13 @@ class Rig:
 
     def start(self, count, **fields):
         file = files.save_file(self.intake, FileSettings(), ADMIN, "f", [jsonl(map(line, range(count)))])
-        self.id = book.create_batch(
-            self.store, FileSettings(), ADMIN, book.BatchRequest(file.id, CHAT, **fields)
+        self.id = storage.create_batch(
+            self.store, FileSettings(), ADMIN, storage.BatchRequest(file.id, CHAT, **fields)
         ).id
 
     @property
     def batch(self):
-        return book.get_batch(self.store, ADMIN, self.id)
+        return storage.get_batch(self.store, ADMIN, self.id)
 
     def queued(self):
         return [job.id for job in jobs.waiting_jobs(self.store, "sim", 1000)]
@@ -126,7 +126,7 @@ def test_a_batch_with_every_result_completes_even_if_its_runner_dies_before_it_s
     ledger.write(total=1, model="sim")
     ledger.add_failure(Line(0, 1, "a", "job", 1), CANCELLED)
     ledger.write()
-    assert book.cancel_batch(rig.store, ADMIN, rig.id).status == "finalizing"
+    assert storage.cancel_batch(rig.store, ADMIN, rig.id).status == "finalizing"
     rig.pass_the_deadline()
     rig.turn_until(rig.runner(), lambda: rig.batch.ended)
     assert (rig.batch.status, len(rig.failures())) == ("completed", 1)

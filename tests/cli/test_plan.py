@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 
-from app.cli.local import plan
-from app.cli.local.plan import UpSettings, WorkerPlan
+from app.cli.local import processes
+from app.cli.local.processes import UpSettings, WorkerPlan
 from app.cli.up import UP_SETTINGS
 from tasks.runtime.errors import SetupError
 from tasks.runtime.settings import load
@@ -30,7 +30,7 @@ def test_by_default_one_worker_runs_the_default_model_on_the_whole_machine(monke
 
 
 def test_split_workers_get_their_own_names_gpus_cores_and_ports(monkeypatch):
-    monkeypatch.setattr(plan, "_cores", lambda: 8)
+    monkeypatch.setattr(processes, "_cores", lambda: 8)
     transfer = {"kv_port": 7000, "kv_host": "gpu", "kv_secret": "s" * 16}
     children = make(prefill=2, decode=1, name="rack", **transfer).workers(["4", "5"])
     assert loaded(children, "name") == ["rack-prefill-1", "rack-prefill-2", "rack-decode-1"]

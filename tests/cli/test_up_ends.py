@@ -93,7 +93,7 @@ def test_whatever_is_killed_comes_back_and_ctrl_c_leaves_nothing(machine):
     up = start_up(machine, "--engine-cmd", engine_cmd())
     job, (first,) = up.submit(), machine.nodes()
     up.result(job)
-    names = ("redis-server", "web", "clock", "worker-1", "app.cli.local.keeper")
+    names = ("redis-server", "web", "clock", "worker-1", "app.cli.local.orphan_reaper")
     victims = [up.child(name) for name in names]
     orphans = [child for victim in victims for child in victim.children(recursive=True)]
     machine.store.redis.config_set("appendfsync", "always")

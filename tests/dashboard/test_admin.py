@@ -7,7 +7,7 @@ import pytest
 from axe_playwright_python.sync_playwright import Axe
 from playwright.sync_api import expect
 
-from app.scaling import book
+from app.scaling import storage
 from tasks.queue.models import get_model
 from tests.cluster import chat_body
 from tests.sim import answer
@@ -188,7 +188,7 @@ def test_scaling_is_overridden_and_a_policy_chosen(page, shared_cluster):
     expect(page.locator("#decisions tr", has_text="→ 3")).to_contain_text("set by hand")
     with page.expect_navigation():
         pools.get_by_role("button", name="Give back to the planner").click()
-    assert book.pins(store, "sim") == {}
+    assert storage.pins(store, "sim") == {}
 
     page.goto("/admin/models")
     choice = page.get_by_label("Policy for mixed nodes of sim")

@@ -4,17 +4,17 @@ import msgspec
 import pytest
 
 from app.dashboard.charts import draw
-from app.insight import rollups, search
-from app.insight.formats import duration, figure, percent
-from app.insight.rollups import SPANS, read_series, sample
-from app.insight.search import Query, find_jobs
-from app.insight.slowness import explain
-from app.insight.status import read_status
-from app.insight.timeline import timeline
 from app.intake.callers import ADMIN
 from app.intake.intake import Intake, Order
 from app.intake.settings import QueueSettings
-from app.scaling import book, models
+from app.monitoring import rollups, search
+from app.monitoring.formats import duration, figure, percent
+from app.monitoring.rollups import SPANS, read_series, sample
+from app.monitoring.search import Query, find_jobs
+from app.monitoring.slowness import explain
+from app.monitoring.status import read_status
+from app.monitoring.timeline import timeline
+from app.scaling import models, storage
 from app.scaling.declaration import ModelSpec
 from tasks.engine import CHAT
 from tasks.queue.records import Attempt, Job, Usage
@@ -123,8 +123,8 @@ def test_warnings_name_an_absent_clock_an_evicting_redis_and_an_ignored_decision
         store = Store(RedisSettings(redis_url=server.url))
         assert [each.kind for each in read_status(store).alarms] == ["no_clock"]
         models.declare(store, "m", ModelSpec())
-        plan = book.Plan(decision_id=7, decided_at=store.now() / 1000 - 600, acknowledged=False)
-        store.redis.hset(book.key(store, "plans"), "m", msgspec.json.encode(plan))
+        plan = storage.Plan(decision_id=7, decided_at=store.now() / 1000 - 600, acknowledged=False)
+        store.redis.hset(storage.key(store, "plans"), "m", msgspec.json.encode(plan))
         store.redis.config_set("maxmemory-policy", "volatile-lru")
         store.redis.config_set("maxmemory", store.redis.info()["used_memory"] * 12 // 10)
         found = {each.kind: each.text for each in read_status(store).alarms}

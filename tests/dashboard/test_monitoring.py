@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from app.insight.rollups import MOST_MODELS
-from app.keys.book import KeyRequest, create_key
+from app.keys.storage import KeyRequest, create_key
+from app.monitoring.rollups import MOST_MODELS
 from app.scaling import models
 from app.scaling.declaration import ModelSpec
 from tests.cluster import chat_body

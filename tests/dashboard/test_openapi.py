@@ -25,8 +25,8 @@ CHECKS = [
 _LIST_ROUTES = """
 from gevent import monkey; monkey.patch_all()
 import json
-from app.api.factory import create_app
-from app.api.openapi import routes
+from app.web.factory import create_app
+from app.api.routes.openapi import routes
 from app.cli.web import WEB_SETTINGS
 from tasks.runtime.settings import load
 app = create_app(*(load(each, {}) for each in WEB_SETTINGS.values()))

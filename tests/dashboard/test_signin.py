@@ -5,9 +5,9 @@ import re
 import pytest
 import requests
 
-from app.api import sessions
 from app.intake.callers import ADMIN
-from app.keys.book import KeyRequest, create_key, revoke_key
+from app.keys import sign_ins
+from app.keys.storage import KeyRequest, create_key, revoke_key
 from app.scaling import models
 from app.scaling.declaration import ModelSpec
 from tests.cluster import chat_body
@@ -81,7 +81,7 @@ def test_the_cookie_works_across_gateways_until_the_key_changes(gateways, store)
     assert [visitor.open("/admin", each).status_code for each in gateways[:3]] == [200, 200, 303]
     stored = [(key, store.redis.get(key)) for key in store.redis.scan_iter(store.key("session", "*"))]
     assert stored and all(store.redis.ttl(key) > 0 for key, _ in stored)
-    assert SECRET not in str(stored) and visitor.cookies[sessions.COOKIE] not in str(stored)
+    assert SECRET not in str(stored) and visitor.cookies[sign_ins.COOKIE] not in str(stored)
 
 
 def test_an_api_key_opens_the_form_and_its_own_jobs_until_it_is_revoked(web, store):
@@ -115,7 +115,7 @@ def test_no_made_up_key_signs_in_through_a_proxy_before_the_first_key(cluster):
     visitor.headers["X-Forwarded-For"] = "192.0.2.1"
     assert visitor.send_form("/signin", key="guess", next="/admin").status_code == 401
     visitor.send_form("/signin", key="guess")
-    assert sessions.COOKIE not in visitor.cookies
+    assert sign_ins.COOKIE not in visitor.cookies
     assert [visitor.open(path).status_code for path in ("/admin", "/", "/batches")] == [303, 200, 200]
     visitor.send_form("/signin", key=web.local_key)
     assert visitor.open("/admin").status_code == 200
@@ -135,10 +135,10 @@ def test_a_link_signs_in_once_and_only_with_the_gateways_key(web, shared_cluster
 
 def test_signing_out_ends_the_session_itself(web):
     visitor = Visitor(web, SECRET)
-    token = visitor.cookies[sessions.COOKIE]
+    token = visitor.cookies[sign_ins.COOKIE]
     assert visitor.send_form("/signout").status_code == 403
     visitor.send_form("/signout", csrf=visitor.csrf)
-    assert web.get("/admin", key=None, cookies={sessions.COOKIE: token}).status_code == 401
+    assert web.get("/admin", key=None, cookies={sign_ins.COOKIE: token}).status_code == 401
 
 
 def test_a_change_by_cookie_needs_the_token_of_that_session(web):
@@ -166,9 +166,9 @@ def test_signing_in_never_leads_to_another_site(web, place):
 
 
 def test_wrong_keys_are_throttled_across_gateways_and_right_ones_are_not(gateways, store):
-    for _ in range(sessions.MOST_TRIES + 1):
+    for _ in range(sign_ins.MOST_TRIES + 1):
         assert Visitor(gateways[0], SECRET).signed_in.status_code == 303
-    for attempt in range(sessions.MOST_TRIES):
+    for attempt in range(sign_ins.MOST_TRIES):
         headers = {"X-Forwarded-For": f"192.0.2.{attempt}"}
         assert Visitor(gateways[attempt % 2]).send_form("/signin", headers, key="guess").status_code == 401
     refused = Visitor(gateways[1], "guess").signed_in
@@ -178,5 +178,5 @@ def test_wrong_keys_are_throttled_across_gateways_and_right_ones_are_not(gateway
 
 
 def test_a_keys_sessions_are_bounded(store):
-    tokens = [sessions.open_session(store, ADMIN, SECRET) for _ in range(sessions.MOST_SESSIONS + 1)]
-    assert [sessions.find_session(store, each, SECRET) for each in tokens[:2]] == [None, ADMIN]
+    tokens = [sign_ins.open_session(store, ADMIN, SECRET) for _ in range(sign_ins.MOST_SESSIONS + 1)]
+    assert [sign_ins.find_session(store, each, SECRET) for each in tokens[:2]] == [None, ADMIN]

@@ -3,7 +3,7 @@
 import socket
 import time
 
-from app.api.client_sockets import Corked
+from app.web.client_sockets import Corked
 from tests.cluster import chat_body
 from workers.attempts.reporter import gather_time
 

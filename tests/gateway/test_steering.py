@@ -5,7 +5,7 @@ import json
 import pytest
 
 from app.intake.steering import STEERING
-from app.keys.book import KeyRequest, create_key, revoke_key
+from app.keys.storage import KeyRequest, create_key, revoke_key
 from tasks.queue import jobs
 from tasks.queue.models import declare_model
 from tests.batches.support import ended, line, start

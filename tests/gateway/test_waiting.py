@@ -9,8 +9,8 @@ from unittest import mock
 import openai
 import pytest
 
-from app.api.follower import Follower
-from app.api.hub import Hub
+from app.gateway.streaming.log_reader import Follower
+from app.gateway.streaming.subscription import Hub
 from tasks.queue import jobs
 from tasks.queue.models import declare_model
 from tasks.runtime.errors import Refusal
@@ -114,7 +114,7 @@ def test_an_outage_is_counted_from_its_start_however_old_the_job(store):
     with open_rig(store) as rig:
         rig.node("a")
         job = rig.job(rig.submit(kind="request"))
-    with mock.patch("app.api.follower.time") as clock:
+    with mock.patch("app.gateway.streaming.log_reader.time") as clock:
         clock.monotonic.return_value = 0
         follower = Follower(hub := Hub(store, 1), job.id, None, live=True)
         follower.begin(job, read=True)

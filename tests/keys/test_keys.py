@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from app.cli.keys import command
-from app.keys.book import KeyRequest, create_key, revoke_key
+from app.keys.storage import KeyRequest, create_key, revoke_key
 from tasks.runtime.errors import Refusal
 from tests.cluster import chat_body
 from tests.support import until

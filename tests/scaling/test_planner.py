@@ -2,7 +2,7 @@
 
 import pytest
 
-from app.scaling import book, models
+from app.scaling import models, storage
 from app.scaling.by_hand import set_counts
 from app.scaling.declaration import parse_spec
 from app.scaling.handshake import Coordinator
@@ -39,7 +39,7 @@ class Loop:
 
     @property
     def last(self):
-        return book.decisions(self.store)[0]
+        return storage.decisions(self.store)[0]
 
 
 def declare(store, model="m", least=0, most=3, **spec):
@@ -164,7 +164,7 @@ def test_advice_is_recorded_once_and_not_carried_out(store):
     submit(store)
     loop = Loop(store, advice_only=True)
     assert [loop.step() for _ in range(3)] == [[0]] * 3
-    assert [(each.source, each.id, each.counts) for each in book.decisions(store)] == [
+    assert [(each.source, each.id, each.counts) for each in storage.decisions(store)] == [
         ("advice", None, {"mixed": 1})
     ]
     models.pin(store, "m", {"mixed": 2})
@@ -178,8 +178,8 @@ def test_a_removed_model_loses_its_workers_and_then_its_keys(store):
     assert "while it has workers" in models.remove(store, "m")
     assert [loop.step() for _ in range(2)] == [[0], []]
     assert model_names(store) == []
-    lasting = [key for key in store.redis.keys(book.key(store, "*")) if store.redis.ttl(key) < 0]
-    assert lasting == [book.key(store, "decisions").encode()]
+    lasting = [key for key in store.redis.keys(storage.key(store, "*")) if store.redis.ttl(key) < 0]
+    assert lasting == [storage.key(store, "decisions").encode()]
 
 
 def test_a_pool_that_a_new_declaration_leaves_out_is_emptied(store):
@@ -192,7 +192,7 @@ def test_a_pool_that_a_new_declaration_leaves_out_is_emptied(store):
 
 def test_the_scaler_refuses_a_count_that_cannot_be_meant(store):
     namespace = declare(store).namespace
-    Coordinator(book.open_board(store, EtcdSettings()), namespace).update({"mixed": 10**9})
+    Coordinator(storage.open_board(store, EtcdSettings()), namespace).update({"mixed": 10**9})
     loop = Loop(store)
     loop.scaler.run()
     assert loop.cloud.members == []
@@ -237,11 +237,11 @@ def test_a_damaged_declaration_keeps_its_workers_and_spares_other_models(store, 
     loop = Loop(store)
     assert loop.step() == [0, 1]  # b sorts first
     store.redis.hset(store.key("declared"), "a", damage)
-    store.redis.hset(book.key(store, "plans"), "b", damage[0])
-    store.redis.lpush(book.key(store, "decisions"), damage)
+    store.redis.hset(storage.key(store, "plans"), "b", damage[0])
+    store.redis.lpush(storage.key(store, "decisions"), damage)
     submit(store, model="b")
     assert loop.step() == [1, 1]
-    assert [each.model for each in book.decisions(store)[:2]] == ["b", "a"]
+    assert [each.model for each in storage.decisions(store)[:2]] == ["b", "a"]
     (problem,) = overview(store).problems
     assert problem.startswith("The declaration of a in Redis cannot be read")
     (pool,) = next(each.pools for each in overview(store).models if each.model == "a")

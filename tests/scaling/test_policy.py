@@ -5,7 +5,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from app.scaling.budget import Claim, share
+from app.scaling.gpu_shares import Claim, share
 from app.scaling.load import Counters, Gauge, Load, Reading, observe
 from app.scaling.policy import Limits, Memory, Supply, plan
 from bench.planner import planned, replay

@@ -5,7 +5,7 @@ import json
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from app.webhooks.book import Event
+from app.webhooks.storage import Event
 from tasks.queue import jobs
 from tasks.queue.models import declare_model
 from tasks.redis.store import script_call

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from app.webhooks.courier import backoff
+from app.webhooks.delivery import backoff
 from app.webhooks.destinations import check_url, is_allowed
 from app.webhooks.sending import Forbidden, Undelivered, post
 from app.webhooks.settings import DestinationSettings, WebhookSettings

@@ -6,23 +6,23 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from app.api.jobs import LONGEST_POLL
-from app.api.scaling import AliasRequest, CountsRequest, PolicyRequest
+from app.api.routes.jobs import LONGEST_POLL
+from app.api.routes.scaling import AliasRequest, CountsRequest, PolicyRequest
 from app.api.spec import shapes as s
-from app.batches.book import BatchRequest
-from app.batches.space import MOST_FILES
+from app.batches.quota import MOST_FILES
+from app.batches.storage import BatchRequest
 from app.fleet.changes import NewWorker, WorkerChange
-from app.insight.rollups import SPANS, Series
-from app.insight.search import LISTS
-from app.insight.slowness import Slowness
-from app.insight.status import Report
-from app.insight.timeline import Step
 from app.intake.envelope import JobRequest
-from app.keys.book import KeyRequest
+from app.keys.storage import KeyRequest
 from app.keys.usage import UsageRow
-from app.scaling.book import KEPT_DECISIONS, Entry
+from app.monitoring.rollups import SPANS, Series
+from app.monitoring.search import LISTS
+from app.monitoring.slowness import Slowness
+from app.monitoring.status import Report
+from app.monitoring.timeline import Step
 from app.scaling.declaration import ModelSpec
 from app.scaling.status import Overview
+from app.scaling.storage import KEPT_DECISIONS, Entry
 from tasks.engine import Json
 from tasks.queue.records import FleetEvent, Status
 

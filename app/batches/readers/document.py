@@ -7,7 +7,7 @@ from typing import IO
 
 from app.batches.settings import MOST_FILE_BYTES
 from app.batches.text import BadInput, numbered_lines
-from app.batches.turns import give_way
+from app.batches.time_slice import give_way
 
 LONGEST_LINE = 32 << 20  # the gateway's default limit on a body
 _PIECE = 64 << 10

@@ -17,7 +17,7 @@ from types import FrameType
 from typing import IO, Self
 
 from app.cli.local.console import Console
-from app.cli.local.keeper import Keeper, signal_group
+from app.cli.local.orphan_reaper import Keeper, signal_group
 from tasks.runtime.errors import EXIT_SETUP, SetupError
 
 TICK = 0.1

@@ -1,0 +1,137 @@
+"""OpenAI's Files API, for batches. Nothing is buffered: an upload goes to Redis as it arrives."""
+
+from collections.abc import Iterator
+from urllib.parse import quote
+
+from flask import Blueprint, Response, request
+from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
+from werkzeug.sansio import multipart
+
+from app.batches import files
+from app.batches.quota import MOST_FILES, held_by, spare_memory
+from app.batches.records import File
+from app.batches.settings import LONGEST_RETENTION, MOST_FILE_BYTES, FileSettings
+from app.batches.views import file_view, list_view
+from app.gateway.access import caller
+from app.gateway.errors import json_response
+from app.gateway.incoming import body
+from app.gateway.inputs import number, query_int
+from app.gateway.state import gateway
+from app.intake.bodies import invalid
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
+
+blueprint = Blueprint("files", __name__, url_prefix="/v1/files")
+
+_READ_BYTES = 64 << 10
+_FORM_BYTES = 1 << 20  # all of an upload that is not the file
+MOST_UPLOAD_BYTES = MOST_FILE_BYTES + _FORM_BYTES
+_MOST_PARTS, _LONGEST_FIELD = 16, 1024
+_EXPIRY = "expires_after[seconds]"
+
+
+@blueprint.post("")
+def upload() -> Response:
+    state = gateway()
+    fields: dict[str, bytes] = {}
+    filename, part = None, None
+    with files.Upload(state.intake, state.settings_of(FileSettings), caller()) as sink:
+        for event in _events():
+            if isinstance(event, multipart.File | multipart.Field):
+                part = event.name
+                if part == "file" and filename is not None:
+                    raise invalid("file", "Send one `file`.")
+                if part == "file":
+                    filename = getattr(event, "filename", "")
+                    if "purpose" in fields:
+                        _check_purpose(fields)
+            elif isinstance(event, multipart.Data) and part == "file":
+                sink.write(event.data)
+            elif isinstance(event, multipart.Data) and part:
+                fields[part] = (fields.get(part, b"") + event.data)[:_LONGEST_FIELD]
+        if filename is None:
+            raise invalid("file", "`file` is required.")
+        _check_purpose(fields)
+        keep = number(
+            _EXPIRY, fields.get(_EXPIRY, b"").decode(errors="replace"), 0, LONGEST_RETENTION, least=1
+        )
+        file = sink.finish(filename, keep)
+    state.intake.durability.wait()
+    return json_response(file_view(file))
+
+
+def _check_purpose(fields: dict[str, bytes]) -> None:
+    if fields.get("purpose") != b"batch":
+        raise invalid("purpose", "`purpose` must be `batch`.")
+
+
+def _events() -> Iterator[multipart.Event]:
+    boundary = request.mimetype_params.get("boundary")
+    if request.mimetype != "multipart/form-data" or not boundary:
+        raise invalid("file", "Send multipart/form-data with the fields `file` and `purpose`.")
+    request.max_content_length = MOST_UPLOAD_BYTES
+    body().held_at_once = _FORM_BYTES + files.CHUNK_BYTES
+    decoder = multipart.MultipartDecoder(boundary.encode(), _FORM_BYTES, max_parts=_MOST_PARTS)
+    try:
+        stream = request.stream
+    except RequestEntityTooLarge:
+        raise files.too_large() from None
+    try:
+        while not isinstance(event := decoder.next_event(), multipart.Epilogue):
+            if isinstance(event, multipart.NeedData):
+                decoder.receive_data(stream.read(_READ_BYTES) or None)
+            else:
+                yield event
+    except (ValueError, OSError, ClientDisconnected, RequestEntityTooLarge):
+        raise Refusal(400, "incomplete_body", "The upload is not a whole multipart form.") from None
+
+
+@blueprint.get("")
+def index() -> Response:
+    order = request.args.get("order", "desc")
+    if order not in ("asc", "desc"):
+        raise invalid("order", "`order` must be asc or desc.")
+    page = files.list_files(
+        gateway().store,
+        caller(),
+        query_int("limit", MOST_FILES, MOST_FILES, least=1),
+        request.args.get("after"),
+        newest_first=order == "desc",
+        purpose=request.args.get("purpose") or None,
+    )
+    return json_response(list_view([file_view(each) for each in page.items], page.has_more))
+
+
+@blueprint.get("/room")
+def room() -> Response:
+    """Compressed bytes that the caller may still store."""
+    state = gateway()
+    quota = state.settings_of(FileSettings).file_quota - held_by(state.store, caller().owner).stored
+    return json_response({"quota": max(0, quota), "redis": spare_memory(state.intake)})
+
+
+@blueprint.get("/<file_id>")
+def show(file_id: str) -> Response:
+    return json_response(file_view(files.get_file(gateway().store, caller(), file_id)))
+
+
+@blueprint.get("/<file_id>/content")
+def content(file_id: str) -> Response:
+    store = gateway().store
+    return download(store, files.get_file(store, caller(), file_id))
+
+
+@blueprint.delete("/<file_id>")
+def delete(file_id: str) -> Response:
+    files.delete_file(gateway().store, caller(), file_id)
+    return json_response({"id": file_id, "object": "file", "deleted": True})
+
+
+def download(store: Store, file: File) -> Response:
+    """With its length, so that a client notices if the file goes halfway."""
+    headers = {
+        "Content-Length": str(file.size),
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}",
+        "X-Content-Type-Options": "nosniff",
+    }
+    return Response(files.read_file(store, file), headers=headers, content_type="application/octet-stream")

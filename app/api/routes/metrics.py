@@ -1,0 +1,150 @@
+"""/metrics for Prometheus. Every figure is read from Redis, so any web process gives the same answer.
+
+Nodes and keys come and go, so neither is a label. Models beyond the first hundred share the empty name.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import get_args
+
+from flask import Blueprint, Response
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from app.gateway.state import gateway
+from app.monitoring.alarms import Kind
+from app.monitoring.rollups import leading_models
+from app.monitoring.status import Status, read_status
+from tasks.queue.records import ROLES, Node
+from tasks.queue.stats import ModelStats, Totals, count_slots
+from tasks.redis.layout import FIRST_TOKEN_BOUNDS
+
+blueprint = Blueprint("metrics", __name__)
+
+_STATES = ("ready", "starting", "paused", "draining", "down", "unhealthy", "lost")
+_COUNTS = {
+    "acquires": "Slots given to jobs.",
+    "releases": "Slots given back.",
+    "timeouts": "Jobs that waited too long for a slot.",
+    "reclaims": "Slots taken back from nodes that went silent or dropped their jobs.",
+    "rejections": "Jobs refused at the door.",
+    "interruptions": "Attempts that were cut short, and whose jobs went back to the queue.",
+    "preemptions": "Attempts that gave their slots to more urgent jobs.",
+}
+
+
+@blueprint.get("/metrics")
+def metrics() -> Response:
+    """Get the cluster's figures in Prometheus's text format."""
+    text = generate_latest(_Cluster(read_status(gateway().store)))
+    return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+class _Cluster(Collector):
+    def __init__(self, status: Status) -> None:
+        self._status = status
+        named = {each.model.id for each in leading_models(status.models)}
+        self._models: defaultdict[str, list[ModelStats]] = defaultdict(list)
+        for each in status.models:
+            self._models[each.model.id if each.model.id in named else ""].append(each)
+        self._pools: defaultdict[tuple[str, str], list[Node]] = defaultdict(list)
+        for node in status.nodes:
+            for name in {model if model in named else "" for model in node.spec.models}:
+                self._pools[name, node.spec.role].append(node)
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._jobs()
+        yield self._first_token()
+        yield from self._queues()
+        yield from self._fleet()
+
+    def _jobs(self) -> Iterator[Metric]:
+        yield self._counter("jobs_submitted", "Jobs accepted.", None, {"": lambda t: t.arrivals})
+        yield self._counter(
+            "jobs_ended",
+            "Jobs that ended.",
+            "status",
+            {
+                "completed": lambda t: t.completed,
+                "failed": lambda t: t.failed,
+                "cancelled": lambda t: t.cancelled,
+                "expired": lambda t: t.expired,
+            },
+        )
+        text = "Those of the failed jobs whose request was at fault."
+        yield self._counter("jobs_rejected", text, None, {"": lambda t: t.rejected})
+        yield self._counter(
+            "tokens",
+            "Tokens of ended jobs. The cached ones are among the prompt's.",
+            "kind",
+            {
+                "prompt": lambda t: t.prompt_tokens,
+                "completion": lambda t: t.completion_tokens,
+                "cached": lambda t: t.cached_tokens,
+            },
+        )
+        yield self._counter(
+            "job_seconds",
+            "Time that completed jobs spent in each phase.",
+            "phase",
+            {
+                "queue": lambda t: t.queue_ms / 1000,
+                "prefill": lambda t: t.prefill_ms / 1000,
+                "decode": lambda t: t.decode_ms / 1000,
+            },
+        )
+        for name, text in _COUNTS.items():
+            yield CounterMetricFamily(f"inferq_{name}", text, self._status.counts[name])
+
+    def _counter(
+        self, name: str, text: str, label: str | None, parts: dict[str, Callable[[Totals], float]]
+    ) -> Metric:
+        family = CounterMetricFamily(f"inferq_{name}", text, labels=["model", label] if label else ["model"])
+        for model, stats in self._models.items():
+            for value, read in parts.items():
+                family.add_metric(
+                    [model, value] if label else [model], sum(read(each.totals) for each in stats)
+                )
+        return family
+
+    def _first_token(self) -> Metric:
+        text = "From arrival to the first token, for completed jobs outside the batch class."
+        family = HistogramMetricFamily("inferq_first_token_seconds", text, labels=["model"])
+        bounds = [*(str(bound / 1000) for bound in FIRST_TOKEN_BOUNDS), "+Inf"]
+        for model, stats in self._models.items():
+            counts = map(sum, zip(*(each.totals.first_token for each in stats), strict=True))
+            seconds = sum(each.totals.first_token_ms for each in stats) / 1000
+            family.add_metric([model], list(zip(bounds, accumulate(counts), strict=True)), seconds)
+        return family
+
+    def _queues(self) -> Iterator[Metric]:
+        waiting = GaugeMetricFamily("inferq_jobs_waiting", "Jobs in the queue.", labels=["model"])
+        oldest = GaugeMetricFamily("inferq_oldest_wait_seconds", "The oldest job's wait.", labels=["model"])
+        for model, stats in self._models.items():
+            waiting.add_metric([model], sum(each.waiting for each in stats))
+            oldest.add_metric([model], max(each.oldest_wait for each in stats))
+        yield from (waiting, oldest)
+
+    def _fleet(self) -> Iterator[Metric]:
+        status, pool = self._status, ["model", "role"]
+        slots = GaugeMetricFamily("inferq_slots", "Slots of ready nodes.", labels=pool)
+        running = GaugeMetricFamily("inferq_jobs_running", "Slots in use.", labels=pool)
+        for model in self._models:
+            for role in ROLES:
+                counted = count_slots(self._pools[model, role])
+                slots.add_metric([model, role], counted.total)
+                running.add_metric([model, role], counted.running)
+        nodes = GaugeMetricFamily("inferq_nodes", "Nodes.", labels=["role", "state"])
+        found = Counter[tuple[str, str]]((node.spec.role, node.state) for node in status.nodes)
+        for role in ROLES:
+            for state in _STATES:
+                nodes.add_metric([role, state], found[role, state])
+        warnings = GaugeMetricFamily("inferq_warnings", "The dashboard's warnings.", labels=["kind"])
+        for kind in get_args(Kind):
+            warnings.add_metric([kind], sum(alarm.kind == kind for alarm in status.alarms))
+        yield from (slots, running, nodes, warnings)
+        opened = sum(node.breaker == "open" for node in status.nodes)
+        yield GaugeMetricFamily("inferq_breakers_open", "Nodes whose breaker is open.", opened)
+        yield GaugeMetricFamily("inferq_redis_bytes", "Memory that Redis uses.", status.memory["used_memory"])

@@ -1,0 +1,184 @@
+"""Who may call what. A route needs a key under /v1 and the admin key elsewhere, unless it says otherwise."""
+
+import hmac
+from collections.abc import Callable
+from dataclasses import replace
+from functools import wraps
+from typing import Any, Literal, TypeVar
+
+from flask import Response, current_app, g, request
+
+from app.gateway.errors import redis_unavailable
+from app.gateway.incoming import admit
+from app.gateway.settings import is_loopback
+from app.gateway.state import gateway
+from app.intake.callers import ADMIN, Caller
+from app.keys import sign_ins
+from tasks.queue.apikeys import bad_key, find_key, key_digest
+from tasks.runtime.errors import Refusal
+
+Level = Literal["public", "key", "admin"]
+View = TypeVar("View", bound=Callable[..., Any])
+
+# The blueprint that holds every page.
+PAGES = "pages"
+
+_PROXY_HEADERS = frozenset(
+    "HTTP_" + name
+    for name in (
+        *("FORWARDED", "VIA", "X_REAL_IP", "X_CLIENT_IP", "TRUE_CLIENT_IP", "CF_CONNECTING_IP"),
+        *("X_FORWARDED_FOR", "X_FORWARDED_HOST", "X_FORWARDED_PROTO", "X_FORWARDED_PORT"),
+    )
+)
+
+
+def access(level: Level) -> Callable[[View], View]:
+    def mark(view: View) -> View:
+        view.access = level  # type: ignore[attr-defined]
+        return view
+
+    return mark
+
+
+def only_submits(view: Callable[[], Response]) -> Callable[[], Response]:
+    """Marks a view whose one effect is to submit a job. That checks the key, so the guard may recall it."""
+
+    @wraps(view)
+    def checked() -> Response:
+        try:
+            return view()
+        except Refusal:
+            # A key that is no longer good must learn nothing else.
+            if "recalled" in g:
+                identify(_presented_key())
+            raise
+
+    checked.only_submits = True  # type: ignore[attr-defined]
+    return checked
+
+
+def level_of(view: object, path: str) -> Level:
+    default: Level = "key" if path.startswith("/v1/") else "admin"
+    return getattr(view, "access", default)
+
+
+def caller() -> Caller:
+    found: Caller = g.caller
+    return found
+
+
+def guard() -> None:
+    if not gateway().settings.admin_key:
+        _refuse_foreign_names()
+    view = current_app.view_functions.get(request.endpoint or "")
+    level = level_of(view, request.path)
+    if level == "public":
+        admit(None)
+        return
+    secret = _presented_key()
+    browser = None if secret or "HTTP_COOKIE" not in request.environ else signed_in()
+    who = g.caller = browser or identify(secret, recall=hasattr(view, "only_submits"))
+    if level == "admin" and who.guest:
+        raise Refusal(401, "admin_key_required", "Through a proxy, this route needs the admin key.")
+    if level == "admin" and not who.admin:
+        raise Refusal(403, "admin_key_required", "This route needs the admin key.")
+    admit(who)
+    if browser and request.method not in ("GET", "HEAD", "OPTIONS"):
+        check_csrf()
+
+
+def is_admin_key(secret: str) -> bool:
+    admin_key = gateway().admin_key
+    return bool(admin_key) and hmac.compare_digest(key_digest(secret), key_digest(admin_key or ""))
+
+
+def identify(secret: str, *, recall: bool = False) -> Caller:
+    """Raises a 401 unless the key is good, or the gateway was given no admin key and no key exists."""
+    if is_admin_key(secret):
+        return ADMIN
+    state, digest = gateway(), key_digest(secret)
+    closed = bool(state.settings.admin_key)
+    if closed and not secret:
+        raise bad_key(digest)
+    if state.hub.redis_away:
+        raise redis_unavailable()
+    if recall and (found := state.known_keys.get(digest)):
+        g.recalled = True
+    else:
+        key, any_exists = find_key(state.store, digest)
+        if not key and (closed or any_exists):
+            raise bad_key(digest)
+        state.known_keys.add(digest, found := Caller(key, digest))
+    return replace(found, guest=True) if not found.key and _through_proxy() else found
+
+
+def signed_in() -> Caller | None:
+    """Whose cookie this request carries."""
+    if "signed_in" not in g:
+        state, token = gateway(), request.cookies.get(sign_ins.COOKIE)
+        if token and state.hub.redis_away:
+            raise redis_unavailable()
+        g.signed_in = sign_ins.find_session(state.store, token, state.admin_key) if token else None
+    found: Caller | None = g.signed_in
+    return found
+
+
+def check_csrf() -> None:
+    """A browser sends its cookie whoever asks it to, so a change must also carry what only our pages know."""
+    given = request.headers.get("X-CSRF-Token")
+    if given is None and is_page():
+        given = request.form.get("csrf")
+    expected = sign_ins.csrf_token(request.cookies.get(sign_ins.COOKIE, ""))
+    if not hmac.compare_digest((given or "").encode(), expected.encode()):
+        raise Refusal(
+            403, "csrf_token_invalid", "The form is from an earlier sign-in. Reload it and try again."
+        )
+
+
+def is_page() -> bool:
+    return PAGES in request.blueprints
+
+
+def _presented_key() -> str:
+    environ = request.environ
+    scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
+    secret: str = token if scheme.lower() == "bearer" else environ.get("HTTP_X_API_KEY", "")
+    return secret.strip()
+
+
+def _through_proxy() -> bool:
+    """A proxy on this machine connects from loopback too, so only the request can give it away."""
+    environ = request.environ
+    name, port = _split(environ.get("HTTP_HOST", "localhost"))
+    return (
+        not _PROXY_HEADERS.isdisjoint(environ)
+        or not is_loopback(name)
+        or port not in ("", str(gateway().settings.port))
+        # A bare `proxy_pass` of nginx adds no header and rewrites Host, but it speaks this version.
+        or environ["SERVER_PROTOCOL"] == "HTTP/1.0"
+    )
+
+
+def _refuse_foreign_names() -> None:
+    """Without a key, any web page could reach a loopback gateway by a form post or by DNS rebinding."""
+    allowed = {_split(each)[0] for each in gateway().settings.allow_host}
+    name, port = _split(request.environ.get("HTTP_HOST", "localhost"))
+    if not is_loopback(name) and name not in allowed:
+        raise _foreign("Host", name)
+    if (origin := request.environ.get("HTTP_ORIGIN")) is not None:
+        origin_name, origin_port = _split(origin)
+        if origin_name not in allowed and not (is_loopback(origin_name) and origin_port == port):
+            raise _foreign("Origin", origin_name)
+
+
+def _split(address: str) -> tuple[str, str]:
+    place = address.lower().rpartition("://")[2].rstrip("/")
+    name, colon, port = place.rpartition(":")
+    return (name, port) if colon and port.isdigit() else (place, "")
+
+
+def _foreign(header: str, name: str) -> Refusal:
+    text = f"The {header} {name[:100]!r} is foreign to this gateway."
+    return Refusal(
+        403, "foreign_" + header.lower(), f"{text} Allow it with --allow-host, or set an admin key."
+    )

@@ -1,0 +1,122 @@
+"""Reading the current request: its body, its numbers and the headers that matter."""
+
+import io
+import math
+import re
+import socket
+from collections import Counter
+from collections.abc import Collection
+from typing import TypeVar
+
+from flask import request
+
+from app.gateway.incoming import body
+from app.gateway.state import gateway
+from app.intake.bodies import MOST_FORM_PARTS, as_struct, invalid, parse_object, without_bom
+from tasks.engine import Json
+from tasks.runtime.errors import Refusal
+
+T = TypeVar("T")
+
+_PASSED_ON = {
+    f"HTTP_{name.upper().replace('-', '_')}": name
+    for name in ("traceparent", "tracestate", "anthropic-version", "anthropic-beta")
+}
+_HEADER_VALUE = re.compile(r"[ -~]{1,1024}")
+_LONGEST_IDEMPOTENCY_KEY = 255
+_MOST_SETTINGS_BYTES = 1 << 20
+_PIECE = 64 << 10
+
+
+def read_body(most: int | None = None) -> bytes:
+    """Whatever its content type says, since `curl -d` calls JSON a form."""
+    most = most or gateway().intake.settings.max_body
+    if (request.content_length or 0) > most:
+        raise _too_large(most)
+    incoming = body()
+    first = incoming.read(_PIECE)
+    if incoming.finished and len(first) <= most:
+        return first
+    # Made at its full size, once it has room: growing would copy it. It hands its bytes over without a copy.
+    whole = io.BytesIO(bytes(request.content_length or 0))
+    whole.write(first)
+    while not incoming.finished and whole.tell() <= most:
+        whole.write(incoming.read(_PIECE))
+    if whole.tell() > most:
+        raise _too_large(most)
+    return whole.getvalue()
+
+
+def _too_large(most: int) -> Refusal:
+    return Refusal(413, "body_too_large", f"The body is larger than {most} bytes.")
+
+
+def read_object(*, optional: bool = False) -> Json:
+    """The JSON body of a route that takes settings, and no prompt."""
+    raw = without_bom(read_body(_MOST_SETTINGS_BYTES))
+    return {} if optional and raw.strip() in (b"", b"null") else parse_object(raw, MOST_FORM_PARTS)
+
+
+def read_form(kind: type[T]) -> T:
+    return as_struct(kind, read_object())
+
+
+def refuse_others(noun: str, given: list[str], known: Collection[str]) -> None:
+    for name, count in Counter(given).items():
+        if name not in known:
+            takes = ", ".join(f"`{each}`" for each in known) or "none"
+            raise invalid(name[:100], f"This route has no {noun} `{name[:100]}`. It takes {takes}.")
+        if count > 1:
+            raise invalid(name, f"`{name}` may be given only once.")
+
+
+def number(name: str, text: str | None, default: float, most: float, *, least: float = 0) -> float:
+    if text is None or text == "":
+        return default
+    try:
+        value = float(text)
+    except ValueError:
+        value = math.nan
+    if not least <= value <= most:
+        raise invalid(name, f"`{name}` must be a number from {least:g} to {most:g}.")
+    return value
+
+
+def query_int(name: str, default: int, most: int, *, least: int = 0) -> int:
+    return int(number(name, request.args.get(name), default, most, least=least))
+
+
+def form_text(name: str) -> str:
+    """Browsers send every line break as CRLF."""
+    return request.form.get(name, "").replace("\r\n", "\n")
+
+
+def form_int(name: str, label: str) -> int | None:
+    text = request.form.get(name, "").strip()
+    try:
+        return int(text) if text else None
+    except ValueError:
+        raise invalid(name, f"{label} must be a whole number.") from None
+
+
+def engine_headers() -> dict[str, str]:
+    environ = request.environ
+    return {
+        name: environ[key]
+        for key, name in _PASSED_ON.items()
+        if _HEADER_VALUE.fullmatch(environ.get(key, ""))
+    }
+
+
+def idempotency_key() -> str | None:
+    key: str | None = request.environ.get("HTTP_IDEMPOTENCY_KEY")
+    if key and len(key) > _LONGEST_IDEMPOTENCY_KEY:
+        raise invalid(
+            "Idempotency-Key", f"Idempotency-Key takes {_LONGEST_IDEMPOTENCY_KEY} characters at most."
+        )
+    return key
+
+
+def client_socket() -> socket.socket | None:
+    found: socket.socket | None = request.environ.get("gunicorn.socket")
+    return found

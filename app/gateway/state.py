@@ -1,0 +1,38 @@
+"""What the views of one web process share."""
+
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from flask import current_app
+
+from app.gateway.known_keys import KnownKeys
+from app.gateway.settings import GatewaySettings
+from app.gateway.shares import BodyRooms, Places
+from app.gateway.streaming.subscription import Hub
+from app.intake.intake import Intake
+from tasks.redis.store import Store
+
+S = TypeVar("S")
+
+
+@dataclass(frozen=True)
+class Gateway:
+    settings: GatewaySettings
+    store: Store
+    intake: Intake
+    hub: Hub
+    all_settings: dict[type, Any]
+    admin_key: str | None  # the one that it was given, or else the data folder's
+    places: Places
+    rooms: BodyRooms
+    known_keys: KnownKeys = field(default_factory=KnownKeys)
+
+    def settings_of(self, cls: type[S]) -> S:
+        """Any class of WEB_SETTINGS in app/cli/web.py, as loaded."""
+        found: S = self.all_settings[cls]
+        return found
+
+
+def gateway() -> Gateway:
+    found: Gateway = current_app.extensions["inferq"]
+    return found

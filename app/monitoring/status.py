@@ -1,0 +1,127 @@
+"""The cluster as it is now."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from app.monitoring.alarms import Alarm, find_alarms
+from tasks.engine import Role
+from tasks.queue.fleet import list_nodes
+from tasks.queue.records import Node
+from tasks.queue.stats import ModelStats, Slots, count_slots, model_stats, queue_counts
+from tasks.redis.lease import CLOCK_LEASE, lease_label
+from tasks.redis.store import Store
+
+
+class ModelReport(Struct):
+    id: str
+    slots: Slots
+    slots_by_role: dict[Role, int]
+    waiting: int
+    oldest_wait: float
+    missing_role: Role | None
+    policy: str
+
+
+class NodeReport(Struct):
+    id: str
+    name: str
+    role: Role
+    models: list[str]
+    state: str
+    note: str | None
+    breaker: str
+    slots: int
+    in_flight: int
+    heartbeat_age: float
+
+
+class Report(Struct):
+    """Times are in seconds."""
+
+    at: float
+    slots: Slots
+    queue: dict[str, int]
+    models: list[ModelReport]
+    nodes: list[NodeReport]
+    clock: str | None
+    redis_bytes: int
+    warnings: list[Alarm]
+
+
+@dataclass(frozen=True)
+class Status:
+    at: float
+    counts: dict[str, int]
+    models: list[ModelStats]
+    nodes: list[Node]
+    clock: str | None  # the leading one
+    memory: dict[str, Any]
+    alarms: list[Alarm]
+
+    @property
+    def slots(self) -> Slots:
+        return count_slots(self.nodes)
+
+    @property
+    def waiting(self) -> int:
+        return sum(each.waiting for each in self.models)
+
+    def model_reports(self) -> list[ModelReport]:
+        serving = by_model(self.nodes)
+        return [
+            ModelReport(
+                id=each.model.id,
+                slots=count_slots(serving[each.model.id]),
+                slots_by_role=each.model.slots,
+                waiting=each.waiting,
+                oldest_wait=each.oldest_wait,
+                missing_role=each.model.missing_role,
+                policy=each.model.policy(),
+            )
+            for each in self.models
+        ]
+
+    def report(self) -> Report:
+        return Report(
+            at=self.at,
+            slots=self.slots,
+            queue=self.counts,
+            models=self.model_reports(),
+            nodes=[_node_report(node) for node in self.nodes],
+            clock=self.clock,
+            redis_bytes=self.memory["used_memory"],
+            warnings=self.alarms,
+        )
+
+
+def read_status(store: Store) -> Status:
+    models, nodes, memory = model_stats(store), list_nodes(store), store.redis.info("memory")
+    clock = lease_label(store, CLOCK_LEASE) or None
+    alarms = list(find_alarms(store, models, nodes, clock, memory))
+    return Status(store.now() / 1000, queue_counts(store), models, nodes, clock, memory, alarms)
+
+
+def by_model(nodes: list[Node]) -> defaultdict[str, list[Node]]:
+    found = defaultdict(list)
+    for node in nodes:
+        for model in node.spec.models:
+            found[model].append(node)
+    return found
+
+
+def _node_report(node: Node) -> NodeReport:
+    return NodeReport(
+        id=node.id,
+        name=node.spec.name,
+        role=node.spec.role,
+        models=node.spec.models,
+        state=node.state,
+        note=node.trouble,
+        breaker=node.breaker,
+        slots=node.spec.slots,
+        in_flight=node.running,
+        heartbeat_age=node.silent_for / 1000,
+    )

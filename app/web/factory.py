@@ -1,0 +1,80 @@
+"""Builds the Flask app of one web process."""
+
+from typing import Any
+
+from flask import Flask
+
+from app.api.routes import (
+    batches,
+    files,
+    health,
+    inference,
+    jobs,
+    keys,
+    metrics,
+    openapi,
+    scaling,
+    webhooks,
+    workers,
+)
+from app.api.strict import refuse_the_unknown
+from app.dashboard import site
+from app.gateway.access import guard
+from app.gateway.errors import handle_errors
+from app.gateway.forms import Request
+from app.gateway.incoming import watch_requests
+from app.gateway.settings import GatewaySettings
+from app.gateway.shares import BodyRooms, Places
+from app.gateway.state import Gateway
+from app.gateway.streaming.subscription import Hub
+from app.intake.intake import Intake
+from app.intake.settings import QueueSettings
+from app.web.server import stream_capacity
+from tasks.redis.store import Store
+from tasks.runtime.settings import RedisSettings
+
+
+def create_app(*settings: Any, local_key: str | None = None) -> Flask:
+    """Takes one object of each class in WEB_SETTINGS. The process must be patched by gevent.
+
+    `local_key` is the admin's credential if the settings have no admin key.
+    """
+    by_class = {type(each): each for each in settings}
+    store = Store(by_class[RedisSettings])
+    own, queue = by_class[GatewaySettings], by_class[QueueSettings]
+    capacity = stream_capacity(own)
+    hub = Hub(store, capacity)
+    app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
+    app.request_class = Request
+    app.extensions["inferq"] = Gateway(
+        settings=own,
+        store=store,
+        intake=Intake(store, queue),
+        hub=hub,
+        all_settings=by_class,
+        admin_key=own.admin_key or local_key,
+        places=Places(capacity),
+        rooms=BodyRooms(queue.max_body, queue.wait_timeout),
+    )
+    watch_requests(app)
+    app.before_request(guard)
+    app.before_request(refuse_the_unknown)
+    handle_errors(app)
+    for module in (
+        health,
+        inference,
+        jobs,
+        files,
+        batches,
+        keys,
+        webhooks,
+        workers,
+        scaling,
+        insight,
+        metrics,
+        openapi,
+        site,
+    ):
+        app.register_blueprint(module.blueprint)
+    hub.start()
+    return app
