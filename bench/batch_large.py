@@ -17,7 +17,7 @@ from pathlib import Path
 import psutil
 
 from tasks.runtime.settings import RedisSettings
-from tests.batches.support import content, line
+from tests.app.batches.support import content, line
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer
 from tests.sim import answer

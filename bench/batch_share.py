@@ -25,7 +25,7 @@ from aiohttp import web as server
 
 from bench.load import percentile
 from tasks.runtime.settings import RedisSettings
-from tests.batches.support import CHAT, ended, line, start
+from tests.app.batches.support import CHAT, ended, line, start
 from tests.cluster import Cluster, chat_body
 from tests.redis_server import RedisServer
 from tests.support import free_port

@@ -19,8 +19,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from tasks.engine import CHAT, Call, EngineSpec
-from tests.builtin.support import MODEL, started, wait_healthy
 from tests.support import free_port
+from tests.workers.builtin.support import MODEL, started, wait_healthy
 from workers.engines.openai import OpenAIEngine
 
 TOPICS = (

@@ -22,10 +22,10 @@ from pathlib import Path
 
 from bench.builtin_engine import cpu_seconds
 from tasks.runtime.settings import RedisSettings
-from tests.builtin.support import MODEL, SECRET, call, decode_leg, launched, started, wait_healthy
 from tests.cluster import Cluster, sse_events
 from tests.redis_server import RedisServer
 from tests.support import until
+from tests.workers.builtin.support import MODEL, SECRET, call, decode_leg, launched, started, wait_healthy
 
 # Patient, so that a busy machine causes no takeovers.
 WORKERS = {"device": "cpu", "threads": 1, "log_level": "error", "stall_timeout": 300, "node_silence": 30}

@@ -17,10 +17,10 @@ from pathlib import Path
 from tasks.redis.lease import CLOCK_LEASE, lease_holder
 from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster, sse_events, text_of
+from tests.proxy import Proxy
 from tests.redis_server import RedisServer
-from tests.reliability.proxy import Proxy
-from tests.reliability.support import paused, wait_held
 from tests.sim import answer
+from tests.streams import paused, wait_held
 from tests.support import until
 
 TOKENS = 60

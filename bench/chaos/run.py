@@ -13,8 +13,8 @@ from bench.chaos.fleet import SETTINGS, Fleet
 from tasks.queue import jobs, stats
 from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster
+from tests.proxy import Proxy
 from tests.redis_server import RedisServer
-from tests.reliability.proxy import Proxy
 from tests.support import until
 
 _FAULTS_AT_ONCE = 2

@@ -1,0 +1,221 @@
+"""However a file was saved, it gives the same requests, or a message that names the trouble."""
+
+import codecs
+import csv
+import io
+import json
+import re
+
+import pytest
+from hypothesis import HealthCheck, example, given, seed, settings
+from hypothesis import strategies as st
+
+from app.batches.readers.recipe import Recipe
+from app.batches.readers.source import Source, request_lines
+from app.batches.spreadsheet import defuse
+from app.batches.text import BadInput, numbered_lines
+from app.cli.batching.results import Output, Results, answer_of
+from tests.app.batches.support import jsonl, line
+
+
+def prop(test):
+    options = settings(
+        max_examples=120, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    )
+    return seed(20261225)(options(test))
+
+
+def source(data, name="in.csv", **recipe):
+    return Source(io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, Recipe(**recipe))
+
+
+def prompts(data, name="in.csv", **recipe):
+    return [
+        item.body and item.body["messages"][-1]["content"] for item in source(data, name, **recipe).items()
+    ]
+
+
+def requests(data, name, **recipe):
+    read = source(data, name, **recipe)
+    return [json.loads(each) for each in request_lines(read, read.items(), lambda: "usual")]
+
+
+ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+ENDINGS = st.sampled_from(["\n", "\r\n", "\r"])
+CELLS = st.text("ab1 ,;\t|\"'\n{}=é語😀\u2028\x0c", max_size=12)
+PROMPTS = CELLS.map(str.strip).filter(bool)
+
+
+@prop
+@given(st.lists(st.text("ab \té語😀\u2028\x85", max_size=9)), ENCODINGS, ENDINGS, st.integers(1, 9))
+def test_lines_do_not_depend_on_where_chunks_end(lines, encoding, ending, size):
+    lines = ["x" * 1030, *lines]  # past the bytes that are read together to tell the encoding
+    data = "".join(each + ending for each in lines).encode(encoding)
+    pieces = [data[at : at + size] for at in range(0, len(data), size)]
+    assert list(numbered_lines(pieces, 2000)) == list(enumerate((each.encode() for each in lines), 1))
+
+
+@prop
+@given(
+    rows=st.lists(st.tuples(CELLS, PROMPTS, CELLS), min_size=1, max_size=5),
+    delimiter=st.sampled_from(",;\t|"),
+    quoting=st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    above=st.sampled_from(["", "\n\n", "Sales report\n\n", 'The "big" list, 2026; draft\n', '"Big" list\n']),
+    name=st.sampled_from(["prompt", "Prompt", " PROMPT "]),
+    column=st.sampled_from([None, "prompt"]),
+    blank=st.booleans(),
+    final=st.booleans(),
+    encoding=ENCODINGS,
+    ending=ENDINGS,
+)
+def test_a_table_gives_its_rows_however_it_was_saved(
+    rows, delimiter, quoting, above, name, column, blank, final, encoding, ending
+):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, quoting=quoting, lineterminator="\n")
+    for row in [("id", name, "note"), *rows]:
+        writer.writerows([row, (), ("", "", "")] if blank else [row])
+    whole = above + text.getvalue()
+    data = (whole if final else whole[:-1]).replace("\n", ending).encode(encoding)
+    assert [tuple(item.cells) for item in source(data, column=column).items()] == rows
+    assert prompts(data, column=column) == [row[1] for row in rows]
+
+
+@prop
+@given(st.lists(PROMPTS, min_size=1, max_size=5), ENCODINGS, ENDINGS, st.integers(1, 3))
+def test_jsonl_and_text_give_their_lines_however_they_were_saved(texts, encoding, ending, gap):
+    def saved(lines):
+        return (ending * gap).join(lines).encode(encoding)
+
+    lines = [line(at, text) for at, text in enumerate(texts)]
+    assert requests(saved(json.dumps(each, ensure_ascii=False) for each in lines), "in.jsonl") == lines
+    flat = [each.replace("\n", " ") for each in texts]
+    assert prompts(saved(flat), "in.txt", format="text") == flat
+
+
+@prop
+@given(
+    st.lists(
+        st.sampled_from(
+            [
+                b"prompt",
+                b"text",
+                b"sep=",
+                b'{"body":',
+                codecs.BOM_UTF16_LE,
+                *(bytes([each]) for each in b',;\t"\n\r a1[]{}\xff\0'),
+            ]
+        )
+    ),
+    st.sampled_from(["in.csv", "in.jsonl", "in.txt"]),
+)
+def test_any_bytes_are_read_or_refused_with_a_message(parts, name):
+    try:
+        assert all(each["body"]["messages"][0]["content"] for each in requests(b"".join(parts), name))
+    except BadInput as error:
+        assert error.message.endswith(".")
+
+
+@prop
+@example(rows=[("\t' 'a", "a", "")])
+@given(rows=st.lists(st.tuples(CELLS, PROMPTS, st.text('=+-@ \t\na1,"', max_size=6)), min_size=1, max_size=4))
+def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows):
+    text, path = io.StringIO(), tmp_path_factory.getbasetemp() / "out.csv"
+    csv.writer(text).writerows([("=id", "prompt"), *(row[:2] for row in rows)])
+    read, first, again = source(text.getvalue()), Results(io.BytesIO()), Results(io.BytesIO())
+    for place, row in enumerate(rows, 1):
+        body = {"choices": [{"message": {"content": row[2]}}]}
+        first.add({"custom_id": f"row-{place}", "response": {"body": body}, "error": None})
+    Output(path, read).write(first)
+    written = path.read_bytes()
+    for cells in csv.reader(io.StringIO(written.decode("utf-8-sig"), newline="")):
+        assert len(cells) == 4
+        assert not [cell for cell in cells if re.match(r"\s*[=@]|\s*[+-](?![\d,]+ *$)|\t", cell)]
+    Output(path, read).recall(again)
+    Output(path, read).write(again)
+    assert path.read_bytes() == written
+
+
+@pytest.mark.parametrize(
+    ("data", "name", "recipe", "expected"),
+    [
+        ('Prompt\nHello, world\n"Two\nlines"\n', "in.csv", {}, ["Hello, world", "Two\nlines"]),
+        ("```csv\nprompt\na\n```\n", "in.csv", {}, ["a"]),
+        ("sep=;\nid;prompt\n1;a,b\n", "in.csv", {}, ["a,b"]),
+        ('id, prompt\n1, "a, b"\n', "in.csv", {}, ["a, b"]),
+        ("id,prompt,,\n1,a,,\n2\n", "in.csv", {}, ["a", None]),
+        ("id,prompt\n1,a\nid,prompt\n2,b\n", "in.csv", {}, ["a", "b"]),
+        ('id\tprompt\n1\t"Hi," she said\n', "in.tsv", {}, ['"Hi," she said']),
+        ("id\tprompt\r\n1\ta\r\n".encode("utf-16"), "in.txt", {}, ["a"]),
+        ("id,prompt\n1,é\n".encode("utf-16-be"), "in.csv", {}, ["é"]),
+        ("id,prompt\n1,é\n".encode("cp1252"), "in.csv", {"encoding": "cp1252"}, ["é"]),
+        ("prompt\nid,prompt\n1,a\n", "in.csv", {"header_line": 2}, ["a"]),
+        (
+            "First Name,x\nAl,{x}\n",
+            "in.csv",
+            {"template": '{first_name} {x} {"a": {"b": 1}}'},
+            ['Al {x} {"a": {"b": 1}}'],
+        ),
+        ("a\n\nb\nc\n", "in.txt", {"template": "{{x}} {text}", "limit": 2}, ["{x} a", "{x} b"]),
+        ('{"id": 1, "Text": "a"}\n{"text": null}\n', "in.jsonl", {}, ["a", None]),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "data", {}, ["a"]),
+    ],
+)
+def test_what_people_write(data, name, recipe, expected):
+    assert prompts(data, name, **recipe) == expected
+
+
+@pytest.mark.parametrize(
+    ("data", "name", "recipe", "message"),
+    [
+        ("", "in.csv", {}, "empty"),
+        ("id,title\n1,a\n", "in.csv", {}, "line 1 has 'id', 'title'"),
+        ("id,title\n1,a\n", "in.csv", {"column": "titel"}, "No header row names 'titel'"),
+        ("text,question\na,b\n", "in.csv", {}, "Which of 'text', 'question'"),
+        ("prompt,prompt\na,b\n", "in.csv", {"column": "prompt"}, "2 columns are called"),
+        ("prompt\nid,prompt\n1,a\n", "in.csv", {}, "Line 1 and line 2 both look like the header"),
+        ("id,prompt\n1,a\n2,Hello, world\n", "in.csv", {}, "Line 3: It has 3 cells"),
+        ('id,prompt\n1,"a\n2,b\n', "in.csv", {}, "Line 2: A double quote .* never closed"),
+        ("id,prompt\n1,é\n".encode("cp1252"), "in.csv", {}, "Line 2: .* --encoding"),
+        (b"PK\x03\x04", "in.xlsx", {}, "save it as CSV"),
+        ("a", "in.txt", {"encoding": "base64"}, "no text encoding"),
+        ("a", "in.txt", {"template": "Summarise"}, "names no column"),
+        ('[{"prompt": "a"}]', "in.json", {}, "one whole object on each line"),
+        (jsonl([line(1), line(1)]), "in.jsonl", {}, "Line 2: .* also on line 1"),
+        (b"\n" + jsonl([line(1), line(2, stream=True)]), "in.jsonl", {}, "Line 3: A batch cannot stream"),
+    ],
+)
+def test_what_is_unclear_is_named(data, name, recipe, message):
+    with pytest.raises(BadInput, match=message):
+        requests(data, name, **recipe)
+
+
+def test_options_shape_every_request():
+    schema = {"type": "object"}
+    options = {"model": "m", "system": "Be brief.", "max_tokens": 9, "json_schema": schema}
+    expected = {
+        "model": "m",
+        "messages": [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "a"}],
+        "max_tokens": 9,
+        "response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}},
+    }
+    assert requests("a", "in.txt", **options)[0]["body"] == expected
+    assert requests(jsonl([line(1, "a")]), "in.jsonl", **options)[0]["body"] == expected
+    assert requests("a", "in.txt")[0]["body"]["model"] == "usual"
+
+
+def test_formulas_become_text_and_numbers_stay():
+    dangerous = ["=1+1", "+A1", "-2+3", "@SUM(A1)", " =1", "\t1", "\r1", "\n=1", "\uff1d1"]
+    assert [defuse(each) for each in dangerous] == ["'" + each for each in dangerous]
+    assert [defuse(each) for each in ("-5", "+1,5", "a=b", "")] == ["-5", "+1,5", "a=b", ""]
+
+
+def test_the_answer_of_each_endpoint():
+    bodies = [
+        {"choices": [{"text": "a"}]},
+        {"content": [{"type": "thinking", "thinking": "x"}, {"type": "text", "text": "a"}]},
+        {"output": [{"type": "message", "content": [{"type": "output_text", "text": "a"}]}]},
+        {"data": [{"embedding": [0.5]}]},
+        {"choices": [{"message": {"content": None, "tool_calls": [{"id": "c"}]}}]},
+    ]
+    assert [answer_of(each) for each in bodies] == ["a", "a", "a", "[0.5]", '[{"id":"c"}]']

@@ -1,0 +1,279 @@
+"""Random histories of all that can happen to the queue, with its invariants checked after each step."""
+
+import json
+import secrets
+from contextlib import ExitStack, suppress
+from typing import get_args
+
+import msgspec
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from tasks.queue import jobs, models, stats
+from tasks.queue.records import PRIORITIES, STATUSES, Job, Model, Node
+from tasks.redis.layout import Policy
+from tasks.redis.store import Store, script_call
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
+from tests.tasks.lua.faulty import dispatch_with_error
+from tests.tasks.lua.rig import open_rig
+
+OUTCOMES = [
+    *("completed", "failed", "engine_died", "engine_error", "stalled"),
+    *("busy", "out_of_quota", "unreachable", "drained"),
+]
+# What an idle cluster may keep without an expiry: counts, and what is known of its models.
+LASTING = {"layout", "seq", "pulse", "stats", "events", "models", "totals", "rules", "missing", "aliases"}
+
+picks = st.integers(0, 99)
+node_shapes = st.fixed_dictionaries(
+    {
+        "slots": st.integers(1, 3),
+        "role": st.sampled_from(["mixed", "mixed", "prefill", "decode"]),
+        "models": st.sampled_from([["m"], ["m"], ["m", "n"]]),
+        "weights": st.sampled_from(["w", "w", "w", "x"]),
+        "priority": st.sampled_from([50, 50, 10]),
+    },
+    optional={"kv_blocks": st.integers(40, 400)},
+)
+
+
+def assert_declared(stored, record):
+    if isinstance(record, msgspec.Struct):
+        for name, value in stored.items():
+            assert_declared(value, getattr(record, name))
+    elif isinstance(record, list):
+        for value, item in zip(stored, record, strict=True):
+            assert_declared(value, item)
+
+
+class Queue(RuleBasedStateMachine):
+    def __init__(self, url):
+        super().__init__()
+        self.store = Store(RedisSettings(redis_url=url, namespace=f"m{secrets.token_hex(4)}"))
+        self.exits = ExitStack()
+        self.rig = self.exits.enter_context(open_rig(self.store))
+        self.submitted, self.ends, self.sent, self.joined = [], {}, [], 0
+
+    def send(self, call):
+        self.sent.append(call)
+        self.store.execute(call)
+
+    def known_jobs(self):
+        return [job for job in jobs.get_jobs(self.store, self.submitted) if job]
+
+    def running(self, pick):
+        found = [job for job in self.known_jobs() if job.attempt]
+        return found[pick % len(found)] if found else None
+
+    def some_node(self, pick):
+        return self.rig.nodes[pick % len(self.rig.nodes)]
+
+    @initialize(
+        policy=st.sampled_from(get_args(Policy)),
+        share=st.sampled_from([1.0, 0.5]),
+        first=st.lists(node_shapes, min_size=1, max_size=4),
+    )
+    def begin(self, policy, share, first):
+        limits = {"wait_timeout": 6, "request_timeout": 30, "job_timeout": 40, "history_age": 600}
+        self.rig.configure(
+            policy=policy, batch_share=share, job_retention=600, request_retention=600, **limits
+        )
+        for shape in first:
+            self.join(shape)
+        with suppress(Refusal):  # unless no node has "n"
+            models.set_alias(self.store, "both", "m")
+            models.set_alias(self.store, "both", "n", 50)
+
+    @rule(shape=node_shapes)
+    def join(self, shape):
+        self.joined += 1
+        self.rig.node(f"n{self.joined}", block_size=16, forget=8000, **shape)
+
+    @rule(
+        count=st.integers(1, 4),
+        priority=st.sampled_from(PRIORITIES),
+        kind=st.sampled_from(["request", "job"]),
+        owner=st.sampled_from(["a", "b"]),
+        model=st.sampled_from(["m", "m", "n", "both"]),
+        text=st.sampled_from(["Hi", "x " * 2000, "y " * 2000]),
+        stream=st.booleans(),
+    )
+    def submit(self, count, priority, kind, owner, model, text, stream):
+        for _ in range(count):
+            order = self.rig.order(
+                text, kind, owner, body={"model": model, "stream": stream}, priority=priority
+            )
+            with suppress(Refusal):
+                self.submitted.append(self.rig.intake.submit(order, "web").job.id)
+                assert self.rig.intake.submit(order, "web").repeated
+
+    @rule(
+        pick=picks,
+        tokens=st.integers(0, 2),
+        outcome=st.none() | st.sampled_from(OUTCOMES),
+        on_prefill=st.booleans(),
+    )
+    def report(self, pick, tokens, outcome, on_prefill):
+        if job := self.running(pick):
+            on_prefill = on_prefill and outcome != "completed"
+            node = job.attempt.prefill if on_prefill and job.attempt.prefill else job.attempt.node
+            self.send(script_call("claim", job=job.id, token=job.attempt.token, node=node))
+            self.send(self.rig.report_call(job.id, tokens, outcome, node))
+
+    @rule(pick=picks, verdict=st.sampled_from(["works", "works", "busy", "errs", "hangs", "gone"]))
+    def judge(self, pick, verdict):
+        if found := [job for job in self.known_jobs() if job.attempts]:
+            job = found[pick % len(found)]
+            node = (pick % 2 and job.attempts[-1].prefill) or None
+            self.send(self.rig.judge_call(job.id, verdict, node))
+
+    @rule(pick=picks, tokens=st.integers(1, 3000))
+    def hand_off(self, pick, tokens):
+        if (job := self.running(pick)) and job.attempt.prefill:
+            leg = {"job": job.id, "token": job.attempt.token, "node": job.attempt.prefill}
+            self.send(script_call("hand_off", **leg, handoff="{}", prompt_tokens=tokens))
+
+    @rule(pick=picks)
+    def restart(self, pick):
+        if job := self.running(pick):
+            self.send(script_call("restart", job=job.id, token=job.attempt.token, node=job.attempt.node))
+
+    @rule(pick=picks, by_hanging_up=st.booleans())
+    def cancel(self, pick, by_hanging_up):
+        if self.submitted:
+            job = self.submitted[pick % len(self.submitted)]
+            hang_up = script_call("unwatch", job=job, gateway="web", hung_up=True)
+            self.send(hang_up if by_hanging_up else script_call("cancel", job=job, reason="No."))
+
+    @rule(pick=picks)
+    def send_again(self, pick):
+        if self.sent:
+            self.store.execute(self.sent[-1 - pick % len(self.sent)])
+
+    @rule(pick=picks, what=st.sampled_from(["silence", "pause", "resume", "drain", "leave", "down", "limit"]))
+    def disturb(self, pick, what):
+        node = self.some_node(pick)
+        if what == "silence":
+            self.rig.silent ^= {node}
+        elif what == "leave":
+            self.send(script_call("leave", node=node))
+        elif what in ("down", "limit"):
+            self.rig.beat(node, **({"up": None} if what == "down" else {"limit": 1}))
+        else:
+            self.send(script_call("steer", node=node, paused=what == "pause", drain=what == "drain"))
+
+    @rule(shape=node_shapes, step=st.integers(1, 120))
+    def join_with_an_error_in_dispatch(self, shape, step):
+        self.joined += 1
+        name = self.rig.node(f"n{self.joined}", block_size=16, forget=8000, up=False, **shape)
+        # Ending a job is not undone, and placing one ends it only for a quota.
+        if not any("resting" in node for node in self.nodes()):
+            dispatch_with_error(self.rig, name, step)
+
+    @rule(seconds=st.sampled_from([0.3, 1, 3.5]), away=st.sampled_from([0, 0, 20]))
+    def wait(self, seconds, away):
+        self.rig.jump(away)
+        self.rig.advance(seconds)
+
+    def nodes(self):
+        return [json.loads(text) for text in self.store.redis.hvals(self.store.key("nodes"))]
+
+    @invariant()
+    def slots_are_exactly_the_live_attempts(self):
+        expected = set()
+        for job in self.known_jobs():
+            assert (job.status == "running") == (job.attempt is not None)
+            if attempt := job.attempt:
+                legs = [
+                    attempt.node,
+                    *([attempt.prefill] if attempt.prefill and not attempt.handed_off else []),
+                ]
+                expected |= {(node, job.id, attempt.token) for node in legs}
+        held = {(n, job, entry.split()[0]) for n in self.rig.nodes for job, entry in self.rig.live(n).items()}
+        counts = self.rig.counts()
+        assert held == expected
+        assert counts["acquires"] - counts["releases"] == len(held)
+        assert all(len(self.rig.live(node["id"])) <= node["spec"]["slots"] for node in self.nodes())
+
+    @invariant()
+    def every_stored_field_is_declared(self):
+        redis, key = self.store.redis, self.store.key
+        stored = {
+            Job: filter(None, redis.mget([key("job", each) for each in ["none", *self.submitted]])),
+            Node: redis.hvals(key("nodes")),
+            Model: redis.hvals(key("models")),
+        }
+        for kind, texts in stored.items():
+            for text in texts:
+                assert_declared(json.loads(text), msgspec.json.decode(text, type=kind))
+
+    @invariant()
+    def a_waiting_job_is_in_its_lane_or_parked(self):
+        lanes = self.store.redis.keys(self.store.key("wait", "*"))
+        in_lanes = {each.decode() for lane in lanes for each in self.store.redis.zrange(lane, 0, -1)}
+        assert in_lanes == {job.id for job in self.known_jobs() if job.status == "queued" and not job.parked}
+
+    @invariant()
+    def each_job_ends_exactly_once(self):
+        known = self.known_jobs()
+        assert len(known) == len(self.submitted)
+        for job in known:
+            if job.ended or job.id in self.ends:
+                end = (job.status, job.ended, job.length, self.rig.log_length(job.id))
+                assert self.ends.setdefault(job.id, end) == end
+        totals = [each.totals for each in stats.model_stats(self.store)]
+        for status in STATUSES[2:]:
+            assert sum(getattr(each, status) for each in totals) == sum(job.status == status for job in known)
+        assert self.rig.counts()["waiters"] == sum(job.status == "queued" for job in known)
+
+    @invariant()
+    def no_job_waits_beside_a_free_slot_without_a_reason(self):
+        free = {
+            (model, node["spec"]["role"])
+            for node in self.nodes()
+            if self.has_room(node)
+            for model in node["spec"]["models"]
+        }
+        for job in self.known_jobs():
+            roles = {role for model, role in free if model == job.model}
+            if job.status == "queued" and ("mixed" in roles or {"prefill", "decode"} <= roles):
+                assert job.why or self.rig.record("models", job.model).get("why"), job
+
+    def has_room(self, node):
+        """As of the node's last heartbeat, since a pause that runs out is noticed at the next."""
+        barred = any(node.get(flag) for flag in ("draining", "paused", "lost", "unhealthy"))
+        resting = node["beat"] < max(node.get("open_until", 0), node.get("busy_until", 0))
+        limit = 1 if "open_until" in node else node.get("limit", node["spec"]["slots"])
+        heard = self.rig.now - node["beat"] <= node["spec"]["silence"] / 2
+        return node.get("up") and heard and not (barred or resting) and len(self.rig.live(node["id"])) < limit
+
+    def teardown(self):
+        with self.exits:
+            self.exits.callback(self.store.close)
+            self.rig.silent |= set(self.rig.nodes)
+            for seconds in (100, 700):
+                self.rig.jump(seconds)
+                self.rig.advance(9)
+            redis, prefix = self.store.redis, self.store.prefix
+            keys = [key.decode() for key in redis.scan_iter(f"{prefix}*", count=10_000)]
+            stray = [key for key in keys if key.split(":")[1] not in LASTING and redis.pttl(key) == -1]
+            counts = self.rig.counts()
+            redis.delete(*keys)
+        assert stray == []
+        assert (counts["waiters"], counts["acquires"]) == (0, counts["releases"])
+
+
+def test_the_queue_keeps_its_invariants(redis_server):
+    run_state_machine_as_test(
+        lambda: Queue(redis_server.url),
+        settings=settings(
+            max_examples=60,
+            stateful_step_count=50,
+            derandomize=True,
+            phases=[Phase.generate],  # shrinking takes minutes; remove this line to get a short history
+            deadline=None,
+            suppress_health_check=list(HealthCheck),
+        ),
+    )

@@ -1,0 +1,172 @@
+"""A Redis with little memory, shared between keys."""
+
+from contextlib import closing
+from unittest import mock
+
+import pytest
+
+from tasks.engine import CHAT, EMBEDDINGS
+from tasks.queue import jobs
+from tasks.queue.memory_limit import Budget
+from tasks.redis.store import Store
+from tasks.runtime.errors import Refusal
+from tasks.runtime.settings import RedisSettings
+from tests.cluster import PATIENT, Cluster, chat_body
+from tests.redis_server import RedisServer
+from tests.sim import answer
+from tests.streams import content
+from tests.support import until
+from tests.tasks.lua.rig import open_rig
+
+MAXMEMORY = 6 << 20
+
+
+@pytest.fixture
+def server(tmp_path):
+    with RedisServer(tmp_path, "--maxmemory", str(MAXMEMORY)) as server:
+        yield server
+
+
+@pytest.fixture
+def rig(server):
+    with (
+        closing(Store(RedisSettings(redis_url=server.url, redis_timeout=30))) as store,
+        open_rig(store) as rig,
+    ):
+        yield rig
+
+
+def used(server):
+    return server.client.info("memory")["used_memory"]
+
+
+def fill(rig, **fields):
+    """Submits until it is refused. Returns the jobs, and the refusal."""
+    accepted = []
+    with pytest.raises(Refusal) as raised:
+        while True:
+            accepted.append(rig.submit(**fields))
+    assert raised.value.code == "redis_full"
+    return accepted, raised.value
+
+
+def test_answers_to_come_count_against_the_budget(rig, server):
+    rig.node("a")
+    tokens = 16_000
+    accepted, _ = fill(rig, body={"max_tokens": tokens})
+    assert used(server) < MAXMEMORY / 2 < used(server) + len(accepted) * tokens * 6 < MAXMEMORY
+    for job in accepted:
+        jobs.cancel(rig.store, job)
+    assert not rig.redis.exists(rig.store.key("held"))
+    rig.configure()  # a gateway with no earlier reading
+    rig.submit(body={"max_tokens": tokens})
+
+
+@pytest.mark.parametrize("kind", ["job", "request"])
+def test_the_key_that_fills_redis_is_the_one_turned_away(rig, kind):
+    rig.node("a")
+    _, refusal = fill(rig, text="x" * 20_000, kind=kind, owner="greedy")
+    assert "this key's jobs" in refusal.message
+    for _ in range(5):
+        rig.submit(owner="other", kind="job"), rig.submit(owner="other", kind="request")
+    rig.submit(owner="greedy", kind="request" if kind == "job" else "job")
+
+
+def test_an_answer_that_outgrows_its_reserve_counts_while_it_runs(rig, server):
+    rig.node("a", slots=2)
+    job = rig.submit(kind="request", owner="verbose")
+    rig.claim(job)
+    while used(server) < MAXMEMORY:
+        call = rig.report_call(job, 1)
+        rig.send(call._replace(raw=[call.raw[0] + b" " * 50_000]))
+    rig.configure()
+    rig.submit(kind="request", owner="other")
+    with pytest.raises(Refusal, match="no room"):
+        rig.submit(kind="request", owner="verbose")
+
+
+def test_stored_results_count_until_they_expire(rig):
+    rig.configure(job_retention=2)
+    rig.node("a")
+    for job in fill(rig, text="x" * 50_000)[0]:
+        jobs.cancel(rig.store, job)
+    fill(rig, text="x" * 50_000)
+    until(lambda: not rig.redis.exists(rig.store.key("kept")))
+    rig.configure()
+    assert len(fill(rig, text="x" * 50_000)[0]) > 20
+
+
+def test_summaries_give_way_to_new_work(rig, server):
+    rig.node("a")
+    rig.configure(request_retention=1, memory_budget=used(server) + (1 << 20))
+    for number in range(1000):
+        rig.run_one(kind="request")
+        if number % 20 == 0:
+            # Redis expires by its own clock, which this test does not wait for.
+            rig.jump(2)
+            rig.beat("a")
+            rig.redis.delete(
+                *(key for name in ("body", "log", "kept") for key in rig.redis.keys(f"*:{name}*"))
+            )
+    assert 100 <= len(jobs.history(rig.store, "recent", 1000)) < 1000
+
+
+def test_work_is_not_refused_on_a_guess_at_what_was_admitted_since_the_last_reading(store):
+    budget, execute = Budget(store), store.execute
+    reading = [b"used_memory:70000\nmaxmemory:100000", None]
+    with mock.patch.object(
+        store, "execute", lambda *all: reading if all[0] == ("INFO", "memory") else execute(*all)
+    ):
+        for _ in range(5):
+            budget.admit(4096)
+        with pytest.raises(Refusal, match="no room"):
+            budget.admit(20_000)
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "fields", "size"),
+    [
+        (CHAT, {}, 6144),
+        (CHAT, {"max_tokens": 100, "n": 3}, 1800),
+        (CHAT, {"max_tokens": 100, "logprobs": True, "top_logprobs": 4}, 12_600),
+        (CHAT, {"max_tokens": 10**6}, 98_304),
+        (EMBEDDINGS, {"input": [1, 2, 3], "dimensions": 10}, 210),
+        (EMBEDDINGS, {"input": [[1], [2]], "dimensions": 10}, 420),
+        (EMBEDDINGS, {"input": ["a", "b"], "encoding_format": "base64"}, 18_432),
+    ],
+)
+def test_an_answers_size_follows_from_its_request(rig, endpoint, fields, size):
+    submission = rig.intake.prepare(rig.order(endpoint=endpoint, body=fields))
+    assert submission.answer_bytes == size
+
+
+def test_results_beyond_maxmemory_are_kept_and_shut_out_no_chat(server, tmp_path):
+    with Cluster(RedisSettings(redis_url=server.url), tmp_path, **PATIENT) as cluster:
+        web, sim = cluster.web(wait=False), cluster.sim()
+        cluster.worker(sim)
+        web.wait()
+        stored = [web.submit(chat_body(str(number), max_tokens=2000)) for number in range(30)]
+        until(lambda: all(cluster.job(job).packed for job in stored))
+        assert used(server) < MAXMEMORY * 0.6  # as lists, they alone would not have fitted
+        assert content(web.result(stored[7])) == answer("7", 2000)
+
+        sim.configure(name="x" * 200_000)  # it is in every chunk, so the answer is far larger than expected
+        assert content(web.result(web.submit(chat_body(max_tokens=40)))) == answer("Hello", 40)
+        sim.configure(name="")
+        assert used(server) > MAXMEMORY
+        refusal = web.post("/v1/jobs", json={"endpoint": CHAT, "body": chat_body()})
+        assert refusal.json()["error"]["code"] == "redis_full"
+        assert web.get("/ready").ok
+        assert web.chat().json()["choices"][0]["message"]["content"] == answer("Hello")
+
+
+def test_a_gateway_is_not_ready_while_redis_has_room_for_nobody(server, tmp_path):
+    with Cluster(RedisSettings(redis_url=server.url), tmp_path, **PATIENT) as cluster:
+        web = cluster.web(wait=False)
+        cluster.worker(cluster.sim())
+        assert web.wait().get("/ready").ok
+        server.client.setrange("another program's", MAXMEMORY, "x")
+        until(lambda: not web.get("/ready").ok)
+        assert web.get("/ready").json()["error"]["code"] == web.chat().json()["error"]["code"] == "redis_full"
+        server.client.delete("another program's")
+        until(lambda: web.get("/ready").ok and web.chat().ok)

@@ -1,0 +1,15 @@
+import pytest
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.workers.builtin.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def local(tiny_model):
+    from tests.workers.builtin.tiny import Local
+
+    return Local(tiny_model)

@@ -1,0 +1,145 @@
+"""The built-in engine behind the queue: real processes, and the official client."""
+
+import secrets
+import subprocess
+
+import openai
+import pytest
+import transformers
+
+from tasks.queue import fleet
+from tasks.runtime.settings import RedisSettings
+from tests.app.cli.running import private_cluster, start_up
+from tests.cluster import Cluster, Process, text_of
+from tests.redis_server import RedisServer
+from tests.support import until
+from tests.workers.builtin.support import MODEL, SECRET
+from tests.workers.builtin.tiny import generate, prompt_of, reference
+
+STORY = [{"role": "user", "content": "Tell me a long story about a fox."}]
+LENGTH = 60
+
+
+def attempts(web, response):
+    return web.result(response.headers["x-request-id"])["attempts"]
+
+
+@pytest.mark.timeout(400)
+def test_a_real_model_answers_as_generate_does_whether_mixed_interrupted_or_split(cluster):
+    workers = [
+        cluster.worker(name=role, role=role, model=MODEL, device="cpu", threads=1, wait=False)
+        for role in ("mixed", "prefill", "decode")
+    ]
+    web = cluster.web()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    prompt = tokenizer.apply_chat_template(STORY, add_generation_prompt=True, return_dict=False)
+    expected = tokenizer.decode(generate(reference(MODEL), prompt, LENGTH))
+    for worker in workers:
+        cluster.wait_ready(worker)
+    chat = web.openai().chat.completions
+    story = {"model": MODEL, "messages": STORY, "temperature": 0, "max_tokens": LENGTH}
+    sampled = story | {"temperature": 0.9, "top_p": 0.9, "seed": 1, "max_tokens": 12}
+
+    fleet.pause_nodes(cluster.store, [cluster.node("prefill")], True)
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    assert (
+        "Paris" in chat.create(**story | {"messages": question, "max_tokens": 10}).choices[0].message.content
+    )
+    sampled_when_mixed = chat.create(**sampled).choices
+    with pytest.raises(openai.BadRequestError) as refused:
+        chat.create(**story, stream=True, extra_body={"made_up": 1})
+    assert refused.value.param == "made_up"
+
+    # The mixed node dies in an answer that is too long for any machine to end first; the pair carries on.
+    with chat.create(**story | {"max_tokens": 2000}, stream=True, extra_body={"ignore_eos": True}) as stream:
+        chunks = [next(stream) for _ in range(3)]
+        workers[0].kill()
+        fleet.forget_node(cluster.store, cluster.node("mixed"))
+        fleet.pause_nodes(cluster.store, [cluster.node("prefill")], False)
+        job_id = stream.response.headers["x-request-id"]
+        until(lambda: (attempt := cluster.job(job_id).attempt) and attempt.first_token)
+        while len(text_of(chunks)) < len(expected):
+            chunks.append(next(stream))
+    assert text_of(chunks) == expected
+    assert len({chunk.id for chunk in chunks}) == 1
+    assert sum(bool(chunk.choices[0].delta.role) for chunk in chunks) == 1
+    assert [attempt["node"] for attempt in attempts(web, stream.response)] == ["mixed", "decode"]
+
+    split = chat.with_raw_response.create(**story | {"max_tokens": 20})
+    assert split.parse().choices[0].message.content == tokenizer.decode(tokenizer.encode(expected)[:20])
+    assert (split.parse().usage.prompt_tokens, split.parse().usage.completion_tokens) == (len(prompt), 20)
+    assert split.parse().usage.prompt_tokens_details.cached_tokens >= 32
+    assert [attempt["prefill"]["protocol"] for attempt in attempts(web, split)] == ["ipc"]
+    assert chat.create(**sampled).choices == sampled_when_mixed
+
+
+def test_up_serves_a_split_model(tmp_path, tiny_model, local):
+    asked = {"prompt": "Once upon a time", "max_tokens": 12, "temperature": 0}
+    with private_cluster(tmp_path) as machine:
+        up = start_up(machine, "--prefill", "1", "--decode", "2", model=str(tiny_model), device="cpu")
+        assert sorted(node.spec.role for node in machine.nodes()) == ["decode", "decode", "prefill"]
+        response = up.post("/v1/completions", json=asked | {"model": str(tiny_model)})
+        assert response.json()["choices"][0]["text"] == local.whole(**asked)["choices"][0]["text"]
+        assert [attempt["prefill"]["protocol"] for attempt in attempts(up, response)] == ["ipc"]
+        assert up.stop() == 0
+
+
+@pytest.fixture
+def two_hosts():
+    """Two network namespaces, joined by one cable and to nothing else: {name: address}."""
+    tag = secrets.token_hex(3)
+    hosts = {f"iq{tag}a": "10.213.0.1", f"iq{tag}b": "10.213.0.2"}
+    first, second = hosts
+
+    def ip(words, check=True):
+        subprocess.run(["ip", *words.split()], check=check)
+
+    try:
+        for name in hosts:
+            ip(f"netns add {name}")
+        ip(f"-n {first} link add cable type veth peer name cable netns {second}")
+        for name, address in hosts.items():
+            ip(f"-n {name} address add {address}/30 dev cable")
+            ip(f"-n {name} link set cable up")
+            ip(f"-n {name} link set lo up")
+        yield hosts
+    finally:
+        for name in hosts:
+            ip(f"netns delete {name}", check=False)
+
+
+class InNamespace(Process):
+    """Runs in the network namespace that has its name."""
+
+    def start(self):
+        command, env, folder = self._launch
+        self._launch = (["ip", "netns", "exec", self.name, *command], env, folder)
+        super().start()
+
+
+@pytest.mark.optin  # needs root and iproute2
+def test_a_cache_crosses_the_network_by_tcp(two_hosts, tiny_model, tmp_path, tmp_path_factory):
+    # A socket with a path is the one way to Redis that both namespaces have.
+    redis_socket = tmp_path_factory.mktemp("r") / "s"
+    redis = RedisSettings(redis_url=f"unix://{redis_socket}")
+    (first, address), (second, _) = two_hosts.items()
+    with (
+        RedisServer(tmp_path, "--unixsocket", str(redis_socket)),
+        Cluster(redis, tmp_path, model=tiny_model, threads=1, device="cpu", kv_secret=SECRET) as cluster,
+    ):
+        roles = {first: {"role": "prefill", "kv_host": address, "kv_port": 7070}, second: {"role": "decode"}}
+        workers = [
+            cluster.start("worker", "--label", f"host={name}", kind=InNamespace, name=name, **settings)
+            for name, settings in roles.items()
+        ]
+        web = cluster.web()
+        for worker in workers:
+            cluster.wait_ready(worker)
+        response = web.openai().completions.with_raw_response.create(
+            model=str(tiny_model), prompt=prompt_of(2000), max_tokens=20, temperature=0
+        )
+        tokens = generate(reference(tiny_model), prompt_of(2000), 20)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
+        assert response.parse().choices[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
+        assert [attempt["prefill"]["protocol"] for attempt in attempts(web, response)] == ["tcp"]
+        assert not any(SECRET in process.log for process in cluster.processes)
