@@ -16,9 +16,9 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from app.scaling.handshake import Client, Coordinator
+from app.scaling.handshake import Coordinator, DecisionReader
 from app.scaling.load import Gauge, observe
-from app.scaling.policy import Limits, Memory, Supply, plan
+from app.scaling.policy import Memory, PoolLimits, Supply, plan
 from app.scaling.settings import PlannerSettings
 from bench.planner_sim import TICK, Fleet, Hardware, Request, Result, busy_slots
 
@@ -81,13 +81,13 @@ class Planner:
 
     def __init__(self) -> None:
         self.settings = settings = PlannerSettings()
-        self.limits = Limits(
+        self.limits = PoolLimits(
             min=1, max=1000, headroom=settings.headroom, scale_down_delay=settings.scale_down_delay
         )
         self.gauge, self.memory, self.now = Gauge(), Memory(), 0.0
         board = MemoryBoard()
         self.coordinator = Coordinator(board, "", max_wait=settings.decision_wait, clock=lambda: self.now)
-        self.scaler = Client(board, "")
+        self.scaler = DecisionReader(board, "")
 
     def __call__(self, now: float, fleet: Fleet) -> int:
         self.now = now

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from app.scaling.load import Counters, Reading
+from app.scaling.load import CounterReading, Counters
 
 Request = tuple[float, int, int]  # arrival, prompt tokens, answer tokens
 TICK = 5.0
@@ -62,9 +62,9 @@ class Fleet:
     def desired(self) -> int:
         return len(self.serving) + len(self.starting)
 
-    def reading(self, now: float) -> Reading:
+    def reading(self, now: float) -> CounterReading:
         oldest = now - self.waiting[0][0] if self.waiting else 0.0
-        return Reading(Counters(*self._totals), len(self.waiting), oldest, len(self._ends))
+        return CounterReading(Counters(*self._totals), len(self.waiting), oldest, len(self._ends))
 
     def run(
         self, requests: Sequence[Request], seconds: float, steer: Callable[[float, "Fleet"], int]

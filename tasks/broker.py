@@ -103,7 +103,7 @@ class _ChoreBroker(RedisBroker):
 
 
 def chore_broker(store: Store, **options: Any) -> RedisBroker:
-    """`chore` in lua/lib/notify.lua enqueues on this broker's CHORE_QUEUE too."""
+    """`add_chore` in lua/lib/messages.lua enqueues on this broker's CHORE_QUEUE too."""
     broker = _ChoreBroker(  # type: ignore[no-untyped-call]
         client=store.redis,
         namespace=store.key("dramatiq"),

@@ -16,8 +16,8 @@ from tasks.runtime.gc_tuning import tune_memory
 from tasks.runtime.logs import get_logger
 from workers.builtin.settings import BuiltinSettings
 from workers.nodes.bridge import Bridge
-from workers.nodes.engine_monitor import HostedEngine
-from workers.nodes.manager import Host
+from workers.nodes.engine_monitor import EngineMonitor
+from workers.nodes.manager import NodeManager
 from workers.nodes.sources import configured_engines
 from workers.settings import WorkerSettings
 
@@ -33,44 +33,44 @@ class Worker:
         self._settings, self._builtin = settings, builtin
         self._stop = Event()
         name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
-        self._host = Host(store, settings, name, self._drain_asked)
-        self._bridge = Bridge(store, self._host, self._stop.is_set) if settings.bridge else None
+        self._manager = NodeManager(store, settings, name, self._drain_asked)
+        self._bridge = Bridge(store, self._manager, self._stop.is_set) if settings.bridge else None
 
     def run(self) -> None:
-        host = self._host
+        manager = self._manager
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, self._signalled)
-        for engine, placement in configured_engines(self._settings, self._builtin, host.name):
-            host.add(engine, placement)
-        loops = host.start()
+        for engine, placement in configured_engines(self._settings, self._builtin, manager.name):
+            manager.add(engine, placement)
+        loops = manager.start()
         if self._bridge:
             loops.append(gevent.spawn(self._bridge.run))
         tune_memory()
-        log.info("worker.started", worker=host.name, role=self._settings.role)
+        log.info("worker.started", worker=manager.name, role=self._settings.role)
         try:
             self._serve(loops)
         finally:
             self._stop.set()
-            for hosted in host.engines:
-                host.retire(hosted)
-            while host.engines:
+            for monitor in manager.engines:
+                manager.retire(monitor)
+            while manager.engines:
                 gevent.sleep(0.02)
             if self._bridge:
                 with suppress(redis.RedisError):
                     self._bridge.reconcile()  # gives up the leases
-        log.info("worker.stopped", worker=host.name)
+        log.info("worker.stopped", worker=manager.name)
 
     def _serve(self, loops: list["gevent.Greenlet[[], None]"]) -> None:
         wait = self._settings.engine_wait
         give_up_at = time.monotonic() + wait if wait else None
-        while (self._host.engines or self._bridge) and not self._stop.wait(_TICK):
+        while (self._manager.engines or self._bridge) and not self._stop.wait(_TICK):
             for loop in loops:
                 if loop.ready():
                     loop.get()
-            own = [hosted for hosted in self._host.engines if not hosted.placement.adopted]
-            for hosted in own:
-                if hosted.fatal:
-                    raise hosted.fatal
+            own = [monitor for monitor in self._manager.engines if not monitor.placement.adopted]
+            for monitor in own:
+                if monitor.fatal:
+                    raise monitor.fatal
             late = [
                 f"{each.nodes[0].info.url or each.placement.name} ({each.note})"
                 for each in own
@@ -82,14 +82,14 @@ class Worker:
     def _signalled(self, *_: object) -> None:
         # At once, not on the loop's next turn: an engine that got the same signal may be gone by then,
         # and its jobs would be blamed.
-        for hosted in self._host.engines:
-            for node in hosted.nodes:
+        for monitor in self._manager.engines:
+            for node in monitor.nodes:
                 node.draining = True
         gevent.get_hub().loop.run_callback_threadsafe(self._stop.set)
 
-    def _drain_asked(self, hosted: HostedEngine) -> None:
+    def _drain_asked(self, monitor: EngineMonitor) -> None:
         # An adopted engine is removed by way of its entry. Draining one of its nodes means the bridge.
-        if hosted.placement.adopted:
+        if monitor.placement.adopted:
             self._stop.set()
         else:
-            self._host.retire(hosted)
+            self._manager.retire(monitor)

@@ -12,9 +12,9 @@ from typing import Any
 import dramatiq
 
 from app.background.settings import CHORE_SETTINGS
-from app.batches.runner import Runner
+from app.batches.runner import BatchRunner
 from app.intake.intake import Intake
-from app.webhooks.delivery import Courier
+from app.webhooks.delivery import Deliverer
 from tasks.broker import CHORE_QUEUE, chore_broker
 from tasks.redis.store import OUTAGES, Store
 from tasks.runtime.logs import configure_logs, get_logger
@@ -38,16 +38,16 @@ def main() -> None:
     configure_logs(settings["logs"])
     store, chores = Store(settings["redis"]), settings["chores"]
 
-    # The clock rescues lost chores (tasks/lua/resend_chores.lua), so Dramatiq's maintenance is off.
+    # The clock rescues lost chores (lua/verbs/resend_chores.lua), so Dramatiq's maintenance is off.
     broker = chore_broker(store, maintenance_chance=0)
-    courier = Courier(store, settings["webhooks"], settings["destinations"], chores)
+    courier = Deliverer(store, settings["webhooks"], settings["destinations"], chores)
     for chore in (courier.deliver_job_webhook, courier.deliver_batch_webhook, courier.redeliver_webhook):
         dramatiq.actor(broker=broker, queue_name=CHORE_QUEUE, max_retries=0)(_patient(chore))
     worker = dramatiq.Worker(broker, worker_threads=chores.chore_threads, worker_timeout=_POLL_MS)
     worker.start()
     log.info("chores.started", pid=os.getpid())
 
-    Runner(Intake(store, settings["queue"]), settings["runner"]).run(stop)
+    BatchRunner(Intake(store, settings["queue"]), settings["runner"]).run(stop)
     worker.stop()
 
 

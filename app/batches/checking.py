@@ -1,10 +1,10 @@
 """Validates a batch's input, a little at a time, so that other batches run meanwhile."""
 
 from app.batches.files import read_file
-from app.batches.lines import MOST_PROBLEMS, Census, Request, as_problem, check_request, parse_line
+from app.batches.lines import MOST_PROBLEMS, BatchLine, Census, as_problem, check_request, parse_line
 from app.batches.records import Batch, Problem
 from app.batches.text import BadInput, numbered_lines
-from app.batches.time_slice import Turn
+from app.batches.time_slice import TimeSlice
 from app.intake.intake import Intake
 from app.intake.steering import without_steering
 from tasks.queue.jobs import unknown_model
@@ -21,7 +21,7 @@ class Check:
 
     def advance(self) -> bool:
         """Reads on for a turn. Returns whether the check is over."""
-        turn = Turn()
+        turn = TimeSlice()
         try:
             for number, raw in self._lines:
                 if raw.strip() and not self._check(number, raw):
@@ -47,7 +47,7 @@ class Check:
             return len(self.problems) < MOST_PROBLEMS and error.code != "too_many_requests"
         return True
 
-    def _check_fields(self, number: int, request: Request) -> None:
+    def _check_fields(self, number: int, request: BatchLine) -> None:
         try:
             without_steering(request.body, self._batch.caller)
         except Refusal as error:

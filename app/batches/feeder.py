@@ -12,9 +12,9 @@ import msgspec
 
 from app.batches.files import read_file
 from app.batches.quota import spare_memory
-from app.batches.result_writer import CANCELLED, EXPIRED, Ledger, Line, Superseded, with_logs
+from app.batches.result_writer import CANCELLED, EXPIRED, Line, ResultWriter, Superseded, with_logs
 from app.batches.text import numbered_lines
-from app.batches.time_slice import Turn
+from app.batches.time_slice import TimeSlice
 from app.intake.callers import Caller
 from app.intake.intake import Intake, Order
 from tasks.engine import Json
@@ -37,10 +37,10 @@ _MARGIN_SECONDS = 60
 _NO_ROOM = "Redis has no room for more results. Delete some files, or give it more memory."
 
 
-class Run:
-    def __init__(self, intake: Intake, ledger: Ledger) -> None:
-        self._intake, self._store, self._ledger = intake, intake.store, ledger
-        batch = ledger.batch
+class Feeder:
+    def __init__(self, intake: Intake, writer: ResultWriter) -> None:
+        self._intake, self._store, self._writer = intake, intake.store, writer
+        batch = writer.batch
         self.model = str(batch.model)  # once a line has been queued, the model behind an alias
         self._caller = Caller(batch.key, batch.key_digest, batch.guest)
         self._unread: Iterator[tuple[Line, Json] | None] | None = self._read()
@@ -52,7 +52,7 @@ class Run:
 
     def step(self, ended: Collection[str], window: int, now: int) -> bool:
         """Returns whether there is more to do at once. `now` is Redis's."""
-        batch = self._ledger.batch
+        batch = self._writer.batch
         ending = CANCELLED if batch.cancelling else EXPIRED if now >= batch.deadline else None
         if time.monotonic() > self._audit_at:
             ended, self._audit_at = list(self._flying), time.monotonic() + _AUDIT_SECONDS
@@ -63,14 +63,14 @@ class Run:
         else:
             busy |= self._feed(window, now)
         if self._unread or self._ready or self._flying:
-            self._ledger.write_if_due()
+            self._writer.write_if_due()
         else:
-            self._ledger.end("expired" if ending else "completed")
+            self._writer.end("expired" if ending else "completed")
         return busy or bool(ending)
 
     def _read(self) -> Iterator[tuple[Line, Json] | None]:
         """None for each line that needs nothing, so that the reader can keep to its time."""
-        batch, place = self._ledger.batch, 0
+        batch, place = self._writer.batch, 0
         settled = self._store.execute(("GET", self._store.key("settled", batch.id)))[0] or b""
         for number, raw in numbered_lines(read_file(self._store, batch.input), batch.input.size * 2):
             if not raw.strip():
@@ -87,7 +87,7 @@ class Run:
         """Reads the next lines, once the earlier ones are on their way, and adopts those that have a job."""
         if self._ready or not self._unread:
             return False
-        found, size, turn = [], 0, Turn()
+        found, size, turn = [], 0, TimeSlice()
         for item in self._unread:
             if item:
                 found.append(item)
@@ -117,17 +117,17 @@ class Run:
     def _settle(self, ended: list[Job], instead: Failure | None = None) -> None:
         for job, log in with_logs(self._store, ended):
             overdue = EXPIRED if job.status == "expired" else None
-            self._ledger.add_job(self._flying.pop(job.id), job, log, instead or overdue)
+            self._writer.add_job(self._flying.pop(job.id), job, log, instead or overdue)
 
     def _feed(self, window: int, now: int) -> bool:
         if time.monotonic() < self._paused_until:
             return False
-        self._ledger.waiting = None
+        self._writer.waiting = None
         key = self._caller.key
         if (most := key and key.limits and key.limits.concurrency) and most < window:
             window = most
             if self._ready:
-                self._ledger.waiting = f"The key is limited to {most} jobs at once."
+                self._writer.waiting = f"The key is limited to {most} jobs at once."
         spare = _WINDOW_BYTES - sum(line.size for line in self._flying.values())
         taken: list[tuple[Line, Json, Submission]] = []
         while self._ready and len(self._flying) < window and spare > 0:
@@ -145,7 +145,7 @@ class Run:
         return bool(taken)
 
     def _prepare(self, line: Line, body: Json, now: int) -> Submission:
-        batch = self._ledger.batch
+        batch = self._writer.batch
         order = Order(
             kind="batch",
             id=line.job_id,
@@ -180,14 +180,14 @@ class Run:
             del self._flying[line.job_id]
             if outcome.status in (429, 503):
                 later.append((line, body))
-                self._ledger.waiting, self._paused_until = outcome.message, time.monotonic() + _PAUSE_SECONDS
+                self._writer.waiting, self._paused_until = outcome.message, time.monotonic() + _PAUSE_SECONDS
             else:
                 self._refused(line, outcome)
         self._ready.extendleft(reversed(later))
 
     def _refused(self, line: Line, refusal: Refusal) -> None:
         failure = Failure(status=refusal.status, code=refusal.code, message=refusal.message)
-        self._ledger.add_rejection(line, failure, line.job_id)
+        self._writer.add_rejection(line, failure, line.job_id)
 
     def _wind_down(self, why: Failure) -> None:
         # The last first: a slot that came free would otherwise go to a line that is about to be cancelled.
@@ -196,4 +196,4 @@ class Run:
             self._store.execute(*(script_call("cancel", job=each, reason=why.message) for each in ids))
         self._collect(ids, why)
         while self._ready:
-            self._ledger.add_failure(self._ready.popleft()[0], why)
+            self._writer.add_failure(self._ready.popleft()[0], why)

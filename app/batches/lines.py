@@ -14,7 +14,7 @@ LONGEST_CUSTOM_ID = 512
 MOST_PROBLEMS = 100
 
 
-class Request(NamedTuple):
+class BatchLine(NamedTuple):
     custom_id: str
     body: Json
 
@@ -26,7 +26,7 @@ def parse_line(number: int, raw: bytes) -> Json:
         raise BadInput(number, "invalid_json_line", error.message.replace("The body", "It", 1)) from None
 
 
-def check_request(number: int, line: Json, endpoint: str) -> Request:
+def check_request(number: int, line: Json, endpoint: str) -> BatchLine:
     custom_id, body = line.get("custom_id"), line.get("body")
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= LONGEST_CUSTOM_ID:
         text = f"`custom_id` must be a string of 1 to {LONGEST_CUSTOM_ID} characters."
@@ -45,7 +45,7 @@ def check_request(number: int, line: Json, endpoint: str) -> Request:
         check_body(endpoint, body)
     except Refusal as error:
         raise BadInput(number, error.code, error.message, f"body.{error.param}") from None
-    return Request(custom_id, body)
+    return BatchLine(custom_id, body)
 
 
 def as_problem(error: BadInput) -> Problem:
@@ -63,7 +63,7 @@ class Census:
     def total(self) -> int:
         return len(self._line_of)
 
-    def add(self, number: int, request: Request) -> None:
+    def add(self, number: int, request: BatchLine) -> None:
         if self.total == MOST_REQUESTS:
             raise BadInput(number, "too_many_requests", f"A batch may have {MOST_REQUESTS} requests at most.")
         digest = hashlib.blake2b(request.custom_id.encode(), digest_size=16).digest()

@@ -18,7 +18,7 @@ class Held(NamedTuple):
 
 
 def spare_memory(intake: Intake) -> int:
-    return max(0, intake.budget.room(without=_KEPT_FOR_CHAT))
+    return max(0, intake.memory_limit.room(without=_KEPT_FOR_CHAT))
 
 
 def held_by(store: Store, owner: str) -> Held:

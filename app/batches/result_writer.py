@@ -46,7 +46,7 @@ def with_logs(store: Store, ended: list[Job]) -> Iterator[tuple[Job, list[Entry]
     yield from jobs.get_logs(store, (job for job in ended if not job.error))
 
 
-class Ledger:
+class ResultWriter:
     def __init__(self, store: Store, batch: Batch) -> None:
         self._store, self.batch = store, batch
         self.waiting = batch.waiting

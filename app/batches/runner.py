@@ -15,9 +15,9 @@ import msgspec
 import redis
 
 from app.batches.checking import Check
-from app.batches.feeder import Run
+from app.batches.feeder import Feeder
 from app.batches.records import Batch, Problem
-from app.batches.result_writer import Ledger, Superseded
+from app.batches.result_writer import ResultWriter, Superseded
 from app.batches.settings import RunnerSettings
 from app.intake.intake import Intake
 from tasks.queue.models import list_models
@@ -39,17 +39,17 @@ _INPUT_GONE = Problem(code="input_file_missing", message="The input file is no l
 
 @dataclass
 class _Held:
-    ledger: Ledger
+    writer: ResultWriter
     check: Check | None = None
-    run: Run | None = None
+    run: Feeder | None = None
 
     @property
     def lane(self) -> tuple[str, str]:
-        batch = self.ledger.batch
+        batch = self.writer.batch
         return batch.owner, self.run.model if self.run else batch.model or ""
 
 
-class Runner:
+class BatchRunner:
     def __init__(self, intake: Intake, settings: RunnerSettings) -> None:
         self._intake, self._store, self._settings = intake, intake.store, settings
         self._lease = Lease(self._store, LEASE, settings.batch_lease, f"{socket.gethostname()}-{os.getpid()}")
@@ -115,10 +115,10 @@ class Runner:
 
     def _notice(self, batch: Batch) -> None:
         held = self._held.get(batch.id)
-        if held and held.ledger.batch.step == batch.step:
-            held.ledger.batch = batch
+        if held and held.writer.batch.step == batch.step:
+            held.writer.batch = batch
         else:
-            self._held[batch.id] = _Held(Ledger(self._store, batch))
+            self._held[batch.id] = _Held(ResultWriter(self._store, batch))
 
     def _guarded_step(self, name: str, held: _Held, ended: list[str], window: int) -> bool:
         """One batch's trouble stops no other."""
@@ -134,7 +134,7 @@ class Runner:
             self._retry_at[name] = time.monotonic() + _RETRY_SECONDS
             self._held.pop(name)
             return False
-        if (batch := held.ledger.batch).ended:
+        if (batch := held.writer.batch).ended:
             log.info(
                 "batch.ended", batch=name, status=batch.status, completed=batch.completed, failed=batch.failed
             )
@@ -142,33 +142,33 @@ class Runner:
         return busy
 
     def _step(self, held: _Held, ended: list[str], window: int) -> bool:
-        batch = held.ledger.batch
+        batch = held.writer.batch
         try:
             if not batch.total:
                 return self._validate(held)
             if batch.finalizing:
-                held.ledger.end("completed")
+                held.writer.end("completed")
                 return False
             if not held.run:
-                held.run = Run(self._intake, held.ledger)
+                held.run = Feeder(self._intake, held.writer)
             return held.run.step(ended, window, self._now)
         except Refusal as refusal:
             if refusal.code != "file_not_found":
                 raise
-            held.ledger.end("failed", [_INPUT_GONE])
+            held.writer.end("failed", [_INPUT_GONE])
             return False
 
     def _validate(self, held: _Held) -> bool:
-        ledger = held.ledger
-        if ledger.batch.cancelling:
-            ledger.end("cancelled")
+        writer = held.writer
+        if writer.batch.cancelling:
+            writer.end("cancelled")
             return False
         if not held.check and sum(bool(each.check) for each in self._held.values()) < _MOST_CHECKS:
-            held.check = Check(self._intake, ledger.batch)
+            held.check = Check(self._intake, writer.batch)
         if (check := held.check) and check.advance():
             held.check = None
             if check.problems:
-                ledger.end("failed", check.problems)
+                writer.end("failed", check.problems)
             else:
-                ledger.write(total=check.census.total, model=check.census.model)
+                writer.write(total=check.census.total, model=check.census.model)
         return True

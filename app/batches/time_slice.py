@@ -5,7 +5,7 @@ import time
 _TURN_SECONDS = 0.05
 
 
-class Turn:
+class TimeSlice:
     """Counted in CPU time, so that a distant Redis does not leave a turn with nothing done."""
 
     def __init__(self) -> None:

@@ -14,7 +14,7 @@ from app.batches.readers.source import Source
 from app.batches.settings import MOST_FILE_BYTES
 from app.batches.text import BadInput
 from app.cli.batching.flow import Flow, Options, say
-from app.cli.batching.results import Output, Results
+from app.cli.batching.results import OutputFile, Results
 from app.cli.client import Client, ClientSettings, printable
 from app.cli.options import with_settings
 from app.cli.submit import EXIT_INTERRUPTED
@@ -103,7 +103,7 @@ def command(
             source = Source(copy, name, recipe)
             for note in source.notes:
                 say(note)
-            written = Output(output, source)
+            written = OutputFile(output, source)
             flow = Flow(client, source, name, written, options)
             flow.run(requests, Results(answers))
     except BadInput as error:
@@ -129,7 +129,7 @@ def _check_output(file: IO[bytes], output: Path) -> None:
         raise click.UsageError(f"OUT cannot be written: {output.parent} is no folder, or is read-only.")
 
 
-def _summarise(output: Output) -> None:
+def _summarise(output: OutputFile) -> None:
     if not output.rows:
         return
     say(f"Wrote {output.path}: {output.rows - output.failed:,} answered, {output.failed:,} failed.")

@@ -17,7 +17,7 @@ from app.cli.local.append_only import LONGEST_PAUSE
 from app.cli.options import with_settings
 from app.scaling.status import overview
 from tasks.queue.fleet import list_nodes, missing_nodes
-from tasks.queue.memory_limit import Budget
+from tasks.queue.memory_limit import MemoryLimit
 from tasks.queue.stats import model_stats
 from tasks.redis.connection import redis_address
 from tasks.redis.lease import CLOCK_LEASE, lease_holder
@@ -167,7 +167,7 @@ def _eviction(info: dict[str, Any]) -> Finding:
 
 
 def _memory(store: Store, info: dict[str, Any]) -> Finding:
-    used, room = info["used_memory"], Budget(store).room()
+    used, room = info["used_memory"], MemoryLimit(store).room()
     text = (
         f"{used / 2**20:,.0f} MiB used; by default new work is refused from {(used + room) / 2**20:,.0f} MiB."
     )

@@ -10,7 +10,7 @@ from rich.cells import cell_len
 from app.cli.options import with_settings
 from app.monitoring.formats import count, duration, figure, plural, size
 from app.monitoring.slowness import Slowness, explain
-from app.monitoring.status import Report, read_status
+from app.monitoring.status import StatusReport, read_status
 from tasks.redis.store import open_store
 from tasks.runtime.settings import RedisSettings
 
@@ -37,7 +37,7 @@ def command(as_json: bool, why: bool, minutes: int, redis: RedisSettings) -> Non
         _show_status(found)
 
 
-def _show_status(report: Report) -> None:
+def _show_status(report: StatusReport) -> None:
     slots, queue = report.slots, report.queue
     totals = ("acquires", "releases", "timeouts", "reclaims", "rejections", "interruptions", "preemptions")
     for label, text in {

@@ -35,7 +35,7 @@ _DURATIONS = (
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
     label: str
     path: str
     area: str
@@ -48,7 +48,7 @@ class Chart:
     title: str
     figures: list[tuple[str, str]]  # of the whole span, one for each line
     ticks: tuple[str, str, str]  # from the top
-    lines: list[Line]
+    lines: list[ChartLine]
     tone: str
 
 
@@ -82,7 +82,7 @@ def _chart(kind: _Kind, series: Series) -> Chart:
     highest = max([kind.least, *(value for column in columns.values() for value in column if value)])
     top = _round_up(highest, kind.show)
     lines = [
-        Line(label, *_paths(columns[name], top), [kind.show(value) for value in columns[name]])
+        ChartLine(label, *_paths(columns[name], top), [kind.show(value) for value in columns[name]])
         for name, label in kind.fields.items()
     ]
     figures = [(kind.show(getattr(series.overall, name)), label) for name, label in kind.fields.items()]

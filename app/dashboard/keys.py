@@ -58,7 +58,7 @@ def create() -> Response:
 @blueprint.post("/<key_id>/revoke")
 @action("/admin/keys")
 def revoke(key_id: str) -> str:
-    return f"Revoked {book.revoke_key(gateway().store, key_id).name}."
+    return f"Revoked {storage.revoke_key(gateway().store, key_id).name}."
 
 
 def _page(code: int = 200, **context: object) -> Response:

@@ -105,7 +105,7 @@ def steer() -> str:
 
 
 def _flush(nodes: list[Node]) -> str:
-    outcome = questions.flush_caches(gateway().hub, nodes)
+    outcome = questions.flush_caches(gateway().subscription, nodes)
     if failed := outcome["failed"]:
         raise Refusal(502, "not_flushed", f"{outcome['message']} {failed[0]['worker']}: {failed[0]['error']}")
     return str(outcome["message"])

@@ -6,10 +6,10 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Meta
 
-from app.fleet.members import Member, current_nodes, engine_url
+from app.fleet.members import FleetEngine, current_nodes, engine_url
 from app.intake.bodies import invalid
 from tasks.queue import added_engines, fleet
-from tasks.queue.added_engines import BridgedEngine, plain_url
+from tasks.queue.added_engines import AddedEngine, plain_url
 from tasks.queue.labels import check_labels
 from tasks.queue.models import check_name
 from tasks.redis.layout import Policy
@@ -60,7 +60,7 @@ class WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
     paused: bool | None = None
 
 
-def add_worker(store: Store, asked: NewWorker) -> BridgedEngine:
+def add_worker(store: Store, asked: NewWorker) -> AddedEngine:
     """Only records the engine. A bridge adopts it, and it is unhealthy until it has answered."""
     entry = _entry(asked, store.now())
     url = plain_url(entry.url)
@@ -75,7 +75,7 @@ def add_worker(store: Store, asked: NewWorker) -> BridgedEngine:
     return entry
 
 
-def change_worker(store: Store, member: Member, change: WorkerChange) -> None:
+def change_worker(store: Store, member: FleetEngine, change: WorkerChange) -> None:
     """Labels are merged into those that the operator gave. A new API key drains the engine first."""
     if change.api_key is not None and not member.entry:
         raise invalid("api_key", "This engine's key is its worker's --engine-api-key; change it there.")
@@ -90,7 +90,7 @@ def change_worker(store: Store, member: Member, change: WorkerChange) -> None:
         fleet.pause_nodes(store, member.nodes, change.paused)
 
 
-def remove_worker(store: Store, member: Member) -> None:
+def remove_worker(store: Store, member: FleetEngine) -> None:
     """All of the engine's nodes take nothing new, drain, and then leave."""
     live = [node for node in member.nodes if node.state != "lost"]
     if member.entry:
@@ -105,7 +105,7 @@ def remove_worker(store: Store, member: Member) -> None:
             fleet.forget_node(store, node)
 
 
-def _entry(asked: NewWorker, now: int) -> BridgedEngine:
+def _entry(asked: NewWorker, now: int) -> AddedEngine:
     _check_url(asked.url)
     labels = dict(asked.labels or {})
     _check_labels(labels)
@@ -118,7 +118,7 @@ def _entry(asked: NewWorker, now: int) -> BridgedEngine:
     hint = asked.policy or labels.get("policy")
     if hint and hint not in get_args(Policy):
         raise invalid("labels", f"The label `policy` must be one of {', '.join(get_args(Policy))}.")
-    entry = BridgedEngine(
+    entry = AddedEngine(
         url=asked.url,
         role=asked.worker_type if asked.worker_type in ("prefill", "decode") else "mixed",
         kind="openai" if asked.runtime_type == "external" else asked.runtime_type,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tasks.engine import Json, Role
-from tasks.queue.added_engines import BridgedEngine, list_engines, plain_url
+from tasks.queue.added_engines import AddedEngine, list_engines, plain_url
 from tasks.queue.fleet import list_nodes
 from tasks.queue.records import Node
 from tasks.redis.store import Store
@@ -13,11 +13,11 @@ WORKER_TYPES: dict[Role, str] = {"mixed": "regular", "prefill": "prefill", "deco
 
 
 @dataclass(frozen=True)
-class Member:
+class FleetEngine:
     """One engine: its nodes (several with data-parallel ranks), and its entry if it was added by POST."""
 
     nodes: list[Node]
-    entry: BridgedEngine | None
+    entry: AddedEngine | None
 
 
 def public_id(node: Node) -> str:
@@ -50,7 +50,7 @@ def list_entries(store: Store) -> list[Json]:
     return [*map(node_entry, nodes), *map(pending_entry, pending)]
 
 
-def find_member(store: Store, name: str) -> Member:
+def find_member(store: Store, name: str) -> FleetEngine:
     """By a node's id or name, or an engine's id or URL. The node that was named comes first."""
     nodes, entries, url = current_nodes(store), list_engines(store), plain_url(name)
     named = [
@@ -60,13 +60,13 @@ def find_member(store: Store, name: str) -> Member:
         or url == engine_url(node)
     ]
     if not named:
-        entry = entries.get(name) or entries.get(BridgedEngine(url=name).id)
+        entry = entries.get(name) or entries.get(AddedEngine(url=name).id)
         if entry is None:
             raise Refusal(404, "worker_not_found", f"There is no worker {name[:200]!r}.")
-        return Member([], entry)
+        return FleetEngine([], entry)
     first = min(named, key=lambda node: (node.state == "lost", -node.joined if node.info.rank is None else 0))
     ranks = [node for node in nodes if node is not first and _same_engine(node, first)]
-    return Member([first, *ranks], entries.get(first.info.engine_id or ""))
+    return FleetEngine([first, *ranks], entries.get(first.info.engine_id or ""))
 
 
 def _same_engine(a: Node, b: Node) -> bool:
@@ -102,7 +102,7 @@ def node_entry(node: Node) -> Json:
     }
 
 
-def pending_entry(entry: BridgedEngine) -> Json:
+def pending_entry(entry: AddedEngine) -> Json:
     return {
         "id": entry.id,
         "url": plain_url(entry.url),

@@ -17,17 +17,17 @@ def accept(state: Gateway, order: Order) -> Accepted:
 def accept_prepared(state: Gateway, submission: Submission, *, watch: bool = False) -> Accepted:
     """A client that is told 503 must not find that its job ran all the same."""
     job = submission.job
-    if state.hub.redis_away:
+    if state.subscription.redis_away:
         raise redis_unavailable()
     try:
-        accepted = state.intake.submit_prepared(submission, state.hub.id if watch else None)
+        accepted = state.intake.submit_prepared(submission, state.subscription.id if watch else None)
         if job.kind == "job":
             state.intake.durability.wait(accepted.job.id)
     except (redis.RedisError, Refusal) as error:
         in_doubt = not isinstance(error, Refusal) or error.code == "not_durable"
         # With an Idempotency-Key, the client's next try may already have taken the job up.
         if in_doubt and not job.idempotency:
-            state.hub.owe(
+            state.subscription.owe(
                 script_call("cancel", job=job.id, reason="Its client was told that it was not accepted.")
             )
         raise

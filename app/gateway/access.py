@@ -100,7 +100,7 @@ def identify(secret: str, *, recall: bool = False) -> Caller:
     closed = bool(state.settings.admin_key)
     if closed and not secret:
         raise bad_key(digest)
-    if state.hub.redis_away:
+    if state.subscription.redis_away:
         raise redis_unavailable()
     if recall and (found := state.known_keys.get(digest)):
         g.recalled = True
@@ -116,7 +116,7 @@ def signed_in() -> Caller | None:
     """Whose cookie this request carries."""
     if "signed_in" not in g:
         state, token = gateway(), request.cookies.get(sign_ins.COOKIE)
-        if token and state.hub.redis_away:
+        if token and state.subscription.redis_away:
             raise redis_unavailable()
         g.signed_in = sign_ins.find_session(state.store, token, state.admin_key) if token else None
     found: Caller | None = g.signed_in

@@ -24,5 +24,5 @@ class _Parser(FormDataParser):
         return stream, self.cls(fields), self.cls()
 
 
-class Request(flask.Request):
+class BoundedRequest(flask.Request):
     form_data_parser_class = _Parser

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 
 import gevent
 
-from tasks.redis.fair_semaphore import Turns
+from tasks.redis.fair_semaphore import FairSemaphore
 from tasks.runtime.errors import Refusal
 
 
@@ -42,7 +42,7 @@ class Room:
     def __init__(self, total: int, each: int, patience: float) -> None:
         self._free, self._each, self._patience = total, each, patience
         self._held: Counter[str] = Counter()
-        self._lines: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
+        self._lines: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
         self._freed = threading.Condition()
 
     def take(self, owner: str, size: int) -> None:

@@ -8,7 +8,7 @@ from flask import current_app
 from app.gateway.known_keys import KnownKeys
 from app.gateway.settings import GatewaySettings
 from app.gateway.shares import BodyRooms, Places
-from app.gateway.streaming.subscription import Hub
+from app.gateway.streaming.subscription import Subscription
 from app.intake.intake import Intake
 from tasks.redis.store import Store
 
@@ -20,7 +20,7 @@ class Gateway:
     settings: GatewaySettings
     store: Store
     intake: Intake
-    hub: Hub
+    subscription: Subscription
     all_settings: dict[type, Any]
     admin_key: str | None  # the one that it was given, or else the data folder's
     places: Places

@@ -14,7 +14,7 @@ from app.intake.rules import rules_of
 from app.intake.settings import QueueSettings
 from tasks.queue import jobs
 from tasks.queue.jobs import Accepted, Submission
-from tasks.queue.memory_limit import Budget, redis_full
+from tasks.queue.memory_limit import MemoryLimit, redis_full
 from tasks.queue.records import Job, Kind, Priority
 from tasks.redis.durability import Durability
 from tasks.redis.store import Store, ms
@@ -27,7 +27,7 @@ _JOB_WAIT = 86400
 class Intake:
     def __init__(self, store: Store, settings: QueueSettings) -> None:
         self.store, self.settings = store, settings
-        self.budget = Budget(store, settings.memory_budget)
+        self.memory_limit = MemoryLimit(store, settings.memory_budget)
         self.durability = Durability(store, settings.durability)
         self._rules = rules_of(settings)
         self.offload = Offload()
@@ -46,7 +46,7 @@ class Intake:
         self, submissions: Sequence[Submission], gateway: str | None = None
     ) -> list[Accepted | Refusal]:
         """One round trip. Raises a Refusal if Redis has no room for them; sending them again is harmless."""
-        self.budget.admit_jobs(submissions)
+        self.memory_limit.admit_jobs(submissions)
         try:
             return jobs.submit(self.store, submissions, self._rules, self.settings.max_waiting, gateway)
         except redis.OutOfMemoryError:

@@ -19,7 +19,7 @@ from contextlib import ExitStack, suppress
 from typing import IO, Any, TypeVar
 
 from app.intake.bodies import is_simple
-from tasks.redis.fair_semaphore import Turns
+from tasks.redis.fair_semaphore import FairSemaphore
 from tasks.runtime.children import python_command
 from tasks.runtime.errors import Refusal
 
@@ -43,8 +43,8 @@ def let_others_run() -> None:
 
 class Offload:
     def __init__(self) -> None:
-        self._light_turns: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
-        self._heavy_turns: defaultdict[str, Turns] = defaultdict(lambda: Turns(1))
+        self._light_turns: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
+        self._heavy_turns: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
         self._rested_at: dict[str, float] = {}
         self._children: queue.LifoQueue[_Child] = queue.LifoQueue()
         for _ in range(_CHILDREN):

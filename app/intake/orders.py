@@ -11,7 +11,7 @@ from app.intake.callers import Caller
 from app.intake.steering import cache_salt, without_steering
 from tasks.engine import Json
 from tasks.queue.answer_size import expected_bytes
-from tasks.queue.bulk import Span, find_bulk
+from tasks.queue.bulk import BulkField, find_bulk
 from tasks.queue.prompt_profile import Profile, profile
 from tasks.queue.records import Kind, Priority
 from tasks.runtime.errors import Refusal
@@ -50,7 +50,7 @@ class Facts:
     max_tokens: int | None
     answer_bytes: int
     salt: str | None
-    bulk: list[Span]
+    bulk: list[BulkField]
     size: Profile
     digest: str | None  # of all that a repeat with the same Idempotency-Key must share
 

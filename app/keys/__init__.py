@@ -1,4 +1,4 @@
-"""Managing API keys, and reading their usage. tasks/redis/layout.py lists `keys` and `usage:DAY`; there is also
+"""API keys and their usage. Beside `keys` and `usage:DAY` (see tasks/redis/layout.py), Redis holds
 
 teams  hash  a team's name -> the secret of its keys' cache salts
 """

@@ -9,7 +9,7 @@ from app.monitoring.formats import duration, plural
 from app.scaling.status import overview
 from tasks.queue.added_engines import unadopted
 from tasks.queue.fleet import missing_nodes
-from tasks.queue.memory_limit import Budget
+from tasks.queue.memory_limit import MemoryLimit
 from tasks.queue.records import Node
 from tasks.queue.stats import ModelStats
 from tasks.redis.store import Store
@@ -84,7 +84,7 @@ def _of_redis(store: Store, memory: dict[str, Any]) -> Iterator[Alarm]:
     if (policy := memory.get("maxmemory_policy", "noeviction")) != "noeviction":
         text = f"Redis is set to evict ({policy}), so it drops jobs when it is full."
         yield Alarm("redis_evicts", f"{text} Set `maxmemory-policy noeviction`.")
-    if Budget(store).room() < memory["used_memory"] // 10:
+    if MemoryLimit(store).room() < memory["used_memory"] // 10:
         text = "Redis is nearly full, and new work is refused when it is."
         yield Alarm("redis_full", f"{text} Raise `maxmemory`, or shorten `--job-retention`.")
 

@@ -27,7 +27,7 @@ _LONGEST_GAP = 30
 
 
 @dataclass(frozen=True)
-class Span:
+class ChartSpan:
     name: str
     label: str
     step: int  # seconds
@@ -41,10 +41,10 @@ class Span:
 SPANS = {
     span.name: span
     for span in (
-        Span("5m", "5 minutes", 5, 60),
-        Span("1h", "hour", 60, 60),
-        Span("6h", "6 hours", 300, 72),
-        Span("24h", "24 hours", 900, 96),
+        ChartSpan("5m", "5 minutes", 5, 60),
+        ChartSpan("1h", "hour", 60, 60),
+        ChartSpan("6h", "6 hours", 300, 72),
+        ChartSpan("24h", "24 hours", 900, 96),
     )
 }
 
@@ -117,7 +117,7 @@ def sample(store: Store, now: float | None = None) -> None:
         store.execute(*writes)
 
 
-def read_series(store: Store, span: Span, model: str = "", now: float | None = None) -> Series:
+def read_series(store: Store, span: ChartSpan, model: str = "", now: float | None = None) -> Series:
     newest = int((now or store.now() / 1000) // span.step)
     numbers = range(newest - span.buckets, newest + 1)
     (texts,) = store.execute(("HMGET", _key(store, model), *(_field(span, each) for each in numbers)))
@@ -202,7 +202,7 @@ def _key(store: Store, model: str) -> str:
     return store.key("rollup", _VERSION, model)
 
 
-def _field(span: Span, number: int) -> str:
+def _field(span: ChartSpan, number: int) -> str:
     return f"{span.name}:{number % (span.buckets + 1)}"
 
 

@@ -38,7 +38,7 @@ class NodeReport(Struct):
     heartbeat_age: float
 
 
-class Report(Struct):
+class StatusReport(Struct):
     """Times are in seconds."""
 
     at: float
@@ -84,8 +84,8 @@ class Status:
             for each in self.models
         ]
 
-    def report(self) -> Report:
-        return Report(
+    def report(self) -> StatusReport:
+        return StatusReport(
             at=self.at,
             slots=self.slots,
             queue=self.counts,

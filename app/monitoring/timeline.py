@@ -22,7 +22,7 @@ OUTCOMES = {
 }
 
 
-class Span(Struct):
+class Phase(Struct):
     phase: Literal["queue", "prefill", "decode"]
     start: float  # seconds after the job's arrival, like the next
     end: float
@@ -32,7 +32,7 @@ class Step(Struct):
     """A wait, or an attempt."""
 
     title: str
-    spans: list[Span]
+    spans: list[Phase]
     notes: list[str] = []
     outcome: str | None = None
 
@@ -102,5 +102,5 @@ def _with_detail(cause: str, detail: str) -> str:
     return detail if detail.startswith(cause) else f"{cause}: {detail}"
 
 
-def _span(job: Job, phase: Literal["queue", "prefill", "decode"], start: int, end: int) -> Span:
-    return Span(phase, (start - job.created) / 1000, (max(start, end) - job.created) / 1000)
+def _span(job: Job, phase: Literal["queue", "prefill", "decode"], start: int, end: int) -> Phase:
+    return Phase(phase, (start - job.created) / 1000, (max(start, end) - job.created) / 1000)

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from app.scaling import models, storage
 from app.scaling.handshake import BoardDown, Coordinator
 from app.scaling.settings import EtcdSettings
-from app.scaling.storage import Entry, Plan, PlannerReport
+from app.scaling.storage import DecisionEntry, ModelPlan, PlannerReport
 from tasks.engine import Role
 from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal, SetupError
@@ -52,7 +52,7 @@ def set_counts(
 
 def _published_by_clock(store: Store, model: str, counts: Mapping[Role, int], deadline: float) -> int | None:
     while time.monotonic() < deadline:
-        plan = storage.get_all(store, "plans", Plan).get(model)
+        plan = storage.get_all(store, "plans", ModelPlan).get(model)
         if plan and counts.items() <= plan.counts.items():
             return plan.decision_id
         time.sleep(POLL)
@@ -66,7 +66,7 @@ def _publish(store: Store, coordinator: Coordinator, model: str, counts: Mapping
     if outcome == "published":
         storage.record(
             store,
-            Entry(
+            DecisionEntry(
                 store.now() / 1000, model, coordinator.state.id, "hand", before, dict(counts), storage.BY_HAND
             ),
         )

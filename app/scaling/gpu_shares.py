@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Claim:
+class GpuRequest:
     model: str
     gpus: int  # for each worker
     floor: int  # its minimum, or the count set by hand
@@ -15,14 +15,14 @@ class Claim:
     live: bool  # its model has jobs that wait or run
 
 
-def share(claims: Sequence[Claim], budget: int) -> list[int]:
+def share(claims: Sequence[GpuRequest], budget: int) -> list[int]:
     """Each claim's count. GPUs go to floors, then to a first worker of each model with live jobs, then to
     those models' needs, and only then to idle pools and spare workers. At a tie, whoever has them keeps them.
     """
     granted = [0 if claim.gpus else claim.count for claim in claims]
     left = budget
 
-    def fill(goal: Callable[[Claim], int]) -> None:
+    def fill(goal: Callable[[GpuRequest], int]) -> None:
         """One worker at a time, to the pool with the fewest GPUs, so that no backlog starves another."""
         nonlocal left
         while short := [

@@ -149,7 +149,7 @@ class Coordinator(_Party):
         return now - self._first_skip[1] >= self._max_wait
 
 
-class Client(_Party):
+class DecisionReader(_Party):
     """The scaler's side."""
 
     _seen = Decision()
@@ -177,7 +177,7 @@ class Client(_Party):
         return UNSET  # as 0, one damaged value would remove a whole pool
 
 
-def wait_for_any(clients: Sequence[Client], timeout: float) -> bool:
+def wait_for_any(clients: Sequence[DecisionReader], timeout: float) -> bool:
     """Wait on clients of one board. Each round reads, then watches from that read's revision, so neither
     a reconnect nor a compaction can hide a decision."""
     deadline = time.monotonic() + timeout

@@ -20,7 +20,7 @@ class Counters(Struct, frozen=True):
     decode_seconds: float = 0
 
 
-class Reading(Struct, frozen=True):
+class CounterReading(Struct, frozen=True):
     counters: Counters | None  # None if they are missing
     backlog: int = 0
     oldest_wait: float = 0.0
@@ -60,7 +60,7 @@ class Gauge(Struct, frozen=True):
     load: Load = Load()
 
 
-def observe(now: float, reading: Reading, gauge: Gauge, window: float) -> Gauge:
+def observe(now: float, reading: CounterReading, gauge: Gauge, window: float) -> Gauge:
     old = gauge.load
     step = _difference(reading.counters, gauge.last)
     # A job that waited at the last reading may be between the queue and a node at this one.

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from app.scaling import models, storage
 from app.scaling.declaration import Declaration
-from app.scaling.gpu_shares import Claim, share
+from app.scaling.gpu_shares import GpuRequest, share
 from app.scaling.handshake import UNSET, BoardDown, Coordinator
-from app.scaling.load import Counters, Reading, observe
-from app.scaling.policy import Advice, Limits, Memory, Supply, plan
+from app.scaling.load import CounterReading, Counters, observe
+from app.scaling.policy import Advice, Memory, PoolLimits, Supply, plan
 from app.scaling.providers import Pool
 from app.scaling.settings import PlannerSettings
-from app.scaling.storage import Entry, Plan, PlannerReport, PoolReport, ScalerReport
-from app.scaling.workers import Worker, in_pool
+from app.scaling.storage import DecisionEntry, ModelPlan, PlannerReport, PoolReport, ScalerReport
+from app.scaling.workers import PoolWorker, in_pool
 from tasks.engine import Role
 from tasks.queue.fleet import list_nodes
 from tasks.queue.jobs import waiting_jobs
@@ -37,9 +37,9 @@ class _Model:
 
     declaration: Declaration
     coordinator: Coordinator
-    plan: Plan
+    plan: ModelPlan
     pins: dict[Role, int]
-    workers: dict[Role, list[Worker]]
+    workers: dict[Role, list[PoolWorker]]
     supply: dict[Role, Supply] = field(default_factory=dict)
     advice: dict[Role, Advice] = field(default_factory=dict)
 
@@ -92,9 +92,9 @@ class Planner:
         self, now: float, declarations: list[Declaration], scaler: ScalerReport | None, budget: int | None
     ) -> None:
         store = self._store
-        plans, nodes = storage.get_all(store, "plans", Plan), list_nodes(store)
+        plans, nodes = storage.get_all(store, "plans", ModelPlan), list_nodes(store)
         stats = {each.model.id: each for each in model_stats(store)}
-        everyone = [self._load(each, plans.get(each.model, Plan()), nodes) for each in declarations]
+        everyone = [self._load(each, plans.get(each.model, ModelPlan()), nodes) for each in declarations]
         self._coordinators = {each.declaration.namespace: each.coordinator for each in everyone}
         for model in everyone:
             self._advise(now, model, stats.get(model.declaration.model), scaler)
@@ -106,7 +106,7 @@ class Planner:
         ):
             self._publish(now, model)
 
-    def _load(self, declaration: Declaration, last: Plan, nodes: Sequence[Node]) -> _Model:
+    def _load(self, declaration: Declaration, last: ModelPlan, nodes: Sequence[Node]) -> _Model:
         if coordinator := self._coordinators.get(declaration.namespace):
             coordinator.load()
         else:
@@ -176,9 +176,9 @@ class Planner:
         waiting = waiting_jobs(self._store, model.declaration.model, 16) if backlog else []
         return any(job.why == "memory" for job in waiting)
 
-    def _limits(self, declaration: Declaration, role: Role) -> Limits:
+    def _limits(self, declaration: Declaration, role: Role) -> PoolLimits:
         spec, settings = declaration.spec, self._settings
-        return Limits(
+        return PoolLimits(
             role=role,
             min=spec.pools[role].min,
             max=spec.pools[role].max or 0,
@@ -234,7 +234,7 @@ class Planner:
             model.advice[role].reason if role == "mixed" else f"{role}: {model.advice[role].reason}"
             for role in roles
         ]
-        entry = Entry(
+        entry = DecisionEntry(
             at=now,
             model=model.declaration.model,
             id=decision_id,
@@ -255,18 +255,18 @@ class Planner:
         )
 
 
-def _reading(stats: ModelStats | None, running: int) -> Reading:
+def _reading(stats: ModelStats | None, running: int) -> CounterReading:
     if stats is None:
-        return Reading(None, running=running)
+        return CounterReading(None, running=running)
     totals = stats.totals
     seconds = (totals.prefill_ms / 1000, totals.decode_ms / 1000)
     counters = Counters(
         totals.arrivals, totals.timed, totals.prompt_tokens, totals.completion_tokens, *seconds
     )
-    return Reading(counters, stats.waiting, stats.oldest_wait, running)
+    return CounterReading(counters, stats.waiting, stats.oldest_wait, running)
 
 
-def _full(workers: Sequence[Worker]) -> bool:
+def _full(workers: Sequence[PoolWorker]) -> bool:
     return sum(worker.free for worker in workers) <= (1 - FULL) * sum(worker.slots for worker in workers)
 
 
@@ -282,7 +282,9 @@ def _fit(everyone: Sequence[_Model], budget: int) -> None:
             floor = model.pins.get(role, pool.min)
             pools.append((model, role))
             claims.append(
-                Claim(model.declaration.model, pool.gpus, floor, advice.need, advice.count, held, model.live)
+                GpuRequest(
+                    model.declaration.model, pool.gpus, floor, advice.need, advice.count, held, model.live
+                )
             )
     for (model, role), count in zip(pools, share(claims, max(0, budget)), strict=True):
         if count < (advice := model.advice[role]).count:

@@ -16,7 +16,7 @@ from tasks.engine import Role
 LATE_SHARE = 0.01  # of requests that may miss the first-token target
 
 
-class Limits(Struct, frozen=True):
+class PoolLimits(Struct, frozen=True):
     role: Role = "mixed"
     min: int = 0
     max: int = 1
@@ -54,7 +54,7 @@ class Advice(Struct, frozen=True):
     reason: str
 
 
-def plan(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory) -> tuple[Advice, Memory]:
+def plan(now: float, limits: PoolLimits, supply: Supply, load: Load, memory: Memory) -> tuple[Advice, Memory]:
     memory = _follow_starts(now, limits, supply, memory)
     desired = supply.desired
 
@@ -81,7 +81,7 @@ def plan(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory)
     return Advice(count, need, reason), memory
 
 
-def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory) -> tuple[int, str]:
+def _need(now: float, limits: PoolLimits, supply: Supply, load: Load, memory: Memory) -> tuple[int, str]:
     live = load.backlog + supply.running
     if not live and not supply.desired:
         return 0, "no job is waiting"
@@ -117,7 +117,9 @@ def _need(now: float, limits: Limits, supply: Supply, load: Load, memory: Memory
     return need, reason
 
 
-def _slots(limits: Limits, supply: Supply, load: Load, prefill: float, hold: float, start: float) -> float:
+def _slots(
+    limits: PoolLimits, supply: Supply, load: Load, prefill: float, hold: float, start: float
+) -> float:
     """For jobs that each hold a slot for `hold` seconds, on workers that take `start` seconds to come."""
     # Jobs that are far longer than the finished ones show only as running and waiting.
     busy = max(load.forecast(start) * hold, min(supply.running, load.running)) * (1 + limits.headroom)
@@ -129,7 +131,7 @@ def _slots(limits: Limits, supply: Supply, load: Load, prefill: float, hold: flo
     return min(slots, math.floor(load.most_live * (1 + 2 * limits.headroom) + 0.5))
 
 
-def _strain(limits: Limits, load: Load, prefill: float) -> tuple[float, str]:
+def _strain(limits: PoolLimits, load: Load, prefill: float) -> tuple[float, str]:
     """The engines' own pace over its target. Prefill may use half of the time to the first token."""
     strains = []
     if limits.role != "decode":
@@ -156,7 +158,7 @@ def _staff(busy: float, patience: float) -> int:
                 return slots
 
 
-def _follow_starts(now: float, limits: Limits, supply: Supply, memory: Memory) -> Memory:
+def _follow_starts(now: float, limits: PoolLimits, supply: Supply, memory: Memory) -> Memory:
     arrived = max(0, supply.ready - memory.ready)
     start_seconds = memory.start_seconds
     for asked in memory.asked[:arrived]:
@@ -172,7 +174,7 @@ def _follow_starts(now: float, limits: Limits, supply: Supply, memory: Memory) -
     )
 
 
-def _remember(now: float, need: int, limits: Limits, desired: int, memory: Memory) -> Memory:
+def _remember(now: float, need: int, limits: PoolLimits, desired: int, memory: Memory) -> Memory:
     """A pool that was too large for the whole delay shrinks to the highest need of its second half."""
     needs = [(at, old) for at, old in memory.needs if old > need and now - at < limits.scale_down_delay / 2]
     tight_at = now if need >= desired or memory.tight_at is None else memory.tight_at

@@ -8,7 +8,7 @@ from app.scaling.change import Change, replicas
 from app.scaling.providers import Inventory, Member, Pool, Provider, ScaleRequest
 from app.scaling.settings import ScalerSettings
 from app.scaling.storage import PoolReport
-from app.scaling.workers import Worker
+from app.scaling.workers import PoolWorker
 from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
@@ -19,7 +19,7 @@ LONGEST_BACKOFF = 60.0
 @dataclass
 class _Replica:
     members: list[Member]
-    workers: list[Worker]
+    workers: list[PoolWorker]
 
     @property
     def id(self) -> str:
@@ -72,7 +72,7 @@ class Reconciler:
         ] = {}  # by type: the last replacement's time, and the pause
 
     def run(
-        self, pools: Sequence[Pool], wanted: Mapping[str, int], workers: Mapping[str, Sequence[Worker]]
+        self, pools: Sequence[Pool], wanted: Mapping[str, int], workers: Mapping[str, Sequence[PoolWorker]]
     ) -> tuple[Inventory, dict[str, PoolReport]]:
         """All mappings are by type. A pool that `wanted` leaves out keeps its count."""
         inventory = self._provider.read(pools)
@@ -176,8 +176,8 @@ class Reconciler:
             change.delete(replica.id, replace=True)
 
 
-def _join(groups: list[list[Member]], workers: Sequence[Worker]) -> list[_Replica]:
-    by_address: dict[str, list[Worker]] = {}
+def _join(groups: list[list[Member]], workers: Sequence[PoolWorker]) -> list[_Replica]:
+    by_address: dict[str, list[PoolWorker]] = {}
     for worker in workers:
         for address in {worker.name, worker.host}:
             by_address.setdefault(address, []).append(worker)

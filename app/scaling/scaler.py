@@ -10,7 +10,7 @@ import redis
 
 from app.scaling import models, storage
 from app.scaling.declaration import MOST_WORKERS, Declaration
-from app.scaling.handshake import BoardDown, Client, Decision, wait_for_any
+from app.scaling.handshake import BoardDown, Decision, DecisionReader, wait_for_any
 from app.scaling.providers import Inventory, Pool, Provider, ProviderError
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
@@ -37,7 +37,7 @@ class Scaler:
         self._lease = Lease(store, SCALER_LEASE, self._term, socket.gethostname())
         self._board = storage.open_board(store, settings)
         self._reconciler = Reconciler(provider, self._drain, settings)
-        self._clients: dict[str, Client] = {}
+        self._clients: dict[str, DecisionReader] = {}
         self._declarations: dict[str, Declaration] = {}
         self._report = ScalerReport(name, storage.board_kind(settings))
 
@@ -123,7 +123,7 @@ class Scaler:
 
     def _read_decisions(self, declarations: list[Declaration]) -> dict[str, Decision]:
         names = [each.namespace for each in declarations]
-        self._clients = {name: self._clients.get(name) or Client(self._board, name) for name in names}
+        self._clients = {name: self._clients.get(name) or DecisionReader(self._board, name) for name in names}
         return {name: client.get() for name, client in self._clients.items()}
 
     def _acknowledge(

@@ -10,7 +10,7 @@ from app.scaling import models, storage
 from app.scaling.declaration import Declaration, PoolSpec
 from app.scaling.handshake import UNSET
 from app.scaling.providers import Pool
-from app.scaling.storage import Plan, PlannerReport, ScalerReport
+from app.scaling.storage import ModelPlan, PlannerReport, ScalerReport
 from app.scaling.workers import in_pool
 from tasks.engine import Role
 from tasks.queue.fleet import list_nodes
@@ -51,12 +51,12 @@ class Overview(Struct):
 
 def overview(store: Store) -> Overview:
     planner, scaler = storage.get(store, "planner", PlannerReport), storage.get(store, "scaler", ScalerReport)
-    damaged, plans = models.last_readable(store), storage.get_all(store, "plans", Plan)
+    damaged, plans = models.last_readable(store), storage.get_all(store, "plans", ModelPlan)
     declarations = damaged | models.scaled(store)
     nodes, now = list_nodes(store) if declarations else [], store.now() / 1000
     found = []
     for model, declaration in declarations.items():
-        plan, pins = plans.get(model, Plan()), storage.pins(store, model)
+        plan, pins = plans.get(model, ModelPlan()), storage.pins(store, model)
         if model in damaged:
             declaration = _with_running_pools(declaration, nodes)
         pools = [_pool(Pool(declaration, role), plan, pins, nodes, scaler) for role in declaration.spec.pools]
@@ -110,7 +110,7 @@ def _with_running_pools(declaration: Declaration, nodes: list[Node]) -> Declarat
 
 
 def _pool(
-    pool: Pool, plan: Plan, pins: dict[Role, int], nodes: list[Node], scaler: ScalerReport | None
+    pool: Pool, plan: ModelPlan, pins: dict[Role, int], nodes: list[Node], scaler: ScalerReport | None
 ) -> PoolStatus:
     states = [worker.state for worker in in_pool(nodes, pool.declaration.model, pool.role)]
     advice, report = plan.advice.get(pool.role), scaler.pools.get(pool.type) if scaler else None

@@ -34,7 +34,7 @@ KEPT_DECISIONS = 1000
 BY_HAND = "set by hand"
 
 
-class Plan(Struct):
+class ModelPlan(Struct):
     """The planner's last pass over a model."""
 
     at: float = 0.0
@@ -47,7 +47,7 @@ class Plan(Struct):
     acknowledged: bool = True
 
 
-class Entry(Struct):
+class DecisionEntry(Struct):
     """A decision with its inputs."""
 
     at: float
@@ -131,15 +131,15 @@ def nudge(store: Store) -> None:
     store.redis.set(key(store, "nudge"), 1, ex=60)
 
 
-def record(store: Store, entry: Entry) -> None:
+def record(store: Store, entry: DecisionEntry) -> None:
     decisions = key(store, "decisions")
     store.execute(
         ("LPUSH", decisions, msgspec.json.encode(entry)), ("LTRIM", decisions, 0, KEPT_DECISIONS - 1)
     )
 
 
-def decisions(store: Store, model: str | None = None, limit: int = 50) -> list[Entry]:
+def decisions(store: Store, model: str | None = None, limit: int = 50) -> list[DecisionEntry]:
     """Newest first."""
     stored = store.redis.lrange(key(store, "decisions"), 0, limit - 1 if model is None else -1)
-    entries = (decode(text, Entry) for text in stored)
+    entries = (decode(text, DecisionEntry) for text in stored)
     return [entry for entry in entries if entry and model in (None, entry.model)][:limit]

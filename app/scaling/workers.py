@@ -9,7 +9,7 @@ from tasks.queue.records import Node
 
 
 @dataclass(frozen=True)
-class Worker:
+class PoolWorker:
     """A worker as one pool sees it. It is absent while it starts, is unhealthy, or serves something else."""
 
     name: str
@@ -29,12 +29,12 @@ def by_worker(nodes: Sequence[Node]) -> dict[str, list[Node]]:
     return workers
 
 
-def seen_by_pool(nodes: Sequence[Node], model: str, role: Role) -> list[Worker]:
+def seen_by_pool(nodes: Sequence[Node], model: str, role: Role) -> list[PoolWorker]:
     """Every live worker, since one that is starting may not know its model yet."""
     return [_worker(name, own, model, role) for name, own in by_worker(nodes).items()]
 
 
-def in_pool(nodes: Sequence[Node], model: str, role: Role) -> list[Worker]:
+def in_pool(nodes: Sequence[Node], model: str, role: Role) -> list[PoolWorker]:
     return seen_by_pool([node for node in nodes if _serves(node, model, role)], model, role)
 
 
@@ -42,15 +42,15 @@ def _serves(node: Node, model: str, role: Role) -> bool:
     return node.spec.role == role and model in node.spec.models
 
 
-def _worker(name: str, nodes: list[Node], model: str, role: Role) -> Worker:
+def _worker(name: str, nodes: list[Node], model: str, role: Role) -> PoolWorker:
     first, running = nodes[0], sum(node.running for node in nodes)
     if all(node.draining for node in nodes):
-        return Worker(name, first.spec.host, "draining", 0, running)
+        return PoolWorker(name, first.spec.host, "draining", 0, running)
     # A paused node is the operator's choice, not a failure to mend.
     if up := [node for node in nodes if node.state in ("ready", "paused") and _serves(node, model, role)]:
         slots, free = sum(node.spec.slots for node in up), sum(node.free for node in up)
-        return Worker(name, first.spec.host, "serving", slots, running, free)
+        return PoolWorker(name, first.spec.host, "serving", slots, running, free)
     why = first.unhealthy or first.note
     if first.state == "ready":
         why = f"it is a {first.spec.role} worker of {', '.join(first.spec.models[:3])}"
-    return Worker(name, first.spec.host, "absent", 0, running, note=why and f"{name}: {why}")
+    return PoolWorker(name, first.spec.host, "absent", 0, running, note=why and f"{name}: {why}")

@@ -12,6 +12,7 @@ from app.api.routes import (
     jobs,
     keys,
     metrics,
+    monitoring,
     openapi,
     scaling,
     webhooks,
@@ -21,12 +22,12 @@ from app.api.strict import refuse_the_unknown
 from app.dashboard import site
 from app.gateway.access import guard
 from app.gateway.errors import handle_errors
-from app.gateway.forms import Request
+from app.gateway.forms import BoundedRequest
 from app.gateway.incoming import watch_requests
 from app.gateway.settings import GatewaySettings
 from app.gateway.shares import BodyRooms, Places
 from app.gateway.state import Gateway
-from app.gateway.streaming.subscription import Hub
+from app.gateway.streaming.subscription import Subscription
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
 from app.web.server import stream_capacity
@@ -43,14 +44,14 @@ def create_app(*settings: Any, local_key: str | None = None) -> Flask:
     store = Store(by_class[RedisSettings])
     own, queue = by_class[GatewaySettings], by_class[QueueSettings]
     capacity = stream_capacity(own)
-    hub = Hub(store, capacity)
+    subscription = Subscription(store, capacity)
     app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
-    app.request_class = Request
+    app.request_class = BoundedRequest
     app.extensions["inferq"] = Gateway(
         settings=own,
         store=store,
         intake=Intake(store, queue),
-        hub=hub,
+        subscription=subscription,
         all_settings=by_class,
         admin_key=own.admin_key or local_key,
         places=Places(capacity),
@@ -70,11 +71,11 @@ def create_app(*settings: Any, local_key: str | None = None) -> Flask:
         webhooks,
         workers,
         scaling,
-        insight,
+        monitoring,
         metrics,
         openapi,
         site,
     ):
         app.register_blueprint(module.blueprint)
-    hub.start()
+    subscription.start()
     return app

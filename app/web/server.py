@@ -31,7 +31,7 @@ _FAREWELL = 3
 _STUCK_CLIENT = 120
 
 
-class Worker(GeventWorker):  # type: ignore[misc]
+class WebProcess(GeventWorker):  # type: ignore[misc]
     """Keeps room for new clients, and stops better than gunicorn's own.
 
     That one waits out its graceful time for idle connections and then cuts open responses. Behind some
@@ -97,7 +97,7 @@ class Worker(GeventWorker):  # type: ignore[misc]
         gevent.spawn_later(self.cfg.graceful_timeout - _FAREWELL, self._end_responses)
 
     def _end_responses(self) -> None:
-        self.wsgi.extensions["inferq"].hub.stop()
+        self.wsgi.extensions["inferq"].subscription.stop()
 
     def _close_idle(self, most: int | None = None, idle_for: float = 0) -> None:
         def expire(waiter: Any) -> None:
@@ -150,7 +150,7 @@ def serve(settings: GatewaySettings, make_app: Callable[[], Any]) -> None:
     options = {
         "bind": f"[{host}]:{settings.port}" if ":" in host else f"{host}:{settings.port}",
         "workers": settings.processes,
-        "worker_class": f"{__name__}.Worker",
+        "worker_class": f"{__name__}.WebProcess",
         "worker_connections": _connection_capacity(settings),
         "backlog": 4096,
         "sendfile": False,  # it would overtake the corked headers

@@ -12,7 +12,7 @@ from app.background.settings import ChoreSettings
 from app.batches.storage import get_batch
 from app.batches.views import batch_view
 from app.intake.callers import ADMIN
-from app.webhooks.sending import Forbidden, Undelivered, post
+from app.webhooks.sending import ForbiddenDestination, Undelivered, post
 from app.webhooks.settings import DestinationSettings, WebhookSettings
 from app.webhooks.storage import Event, EventStatus, secret_of
 from tasks.engine import Json
@@ -31,7 +31,7 @@ def backoff(settings: WebhookSettings, tries: int) -> float:
     return min(_LONGEST_WAIT, settings.webhook_backoff * 3.0 ** (tries - 1)) * random.uniform(0.9, 1.1)
 
 
-class Courier:
+class Deliverer:
     def __init__(
         self,
         store: Store,
@@ -88,7 +88,7 @@ class Courier:
         try:
             code = post(event.url, event.body.encode(), headers, self._allowed, settings.webhook_timeout)
         except Undelivered as failure:
-            error, final = str(failure), final or isinstance(failure, Forbidden)
+            error, final = str(failure), final or isinstance(failure, ForbiddenDestination)
         if code and not 200 <= code < 300:
             error = f"The receiver answered {code}" + (
                 "; redirects are not followed." if code // 100 == 3 else "."

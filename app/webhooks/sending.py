@@ -22,7 +22,7 @@ class Undelivered(Exception):
     """Its text is shown to the client, so it says nothing of the operator's network."""
 
 
-class Forbidden(Undelivered):
+class ForbiddenDestination(Undelivered):
     """Trying again would not help."""
 
 
@@ -59,7 +59,9 @@ class _Dialer:
         found = _resolve(host, port, self._timeout)
         usable = [each for each in found if is_allowed(str(each[4][0]), self._allowed)]
         if not usable:
-            raise Forbidden("The host has no public address. The operator can allow it with --webhook-allow.")
+            raise ForbiddenDestination(
+                "The host has no public address. The operator can allow it with --webhook-allow."
+            )
         for family, kind, protocol, _, address in usable:
             if (left := self._deadline - time.monotonic()) <= 0:
                 break

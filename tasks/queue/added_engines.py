@@ -9,7 +9,7 @@ from tasks.queue.records import Record
 from tasks.redis.store import Store
 
 
-class BridgedEngine(Record):
+class AddedEngine(Record):
     url: str
     role: Role = "mixed"
     kind: str | None = None
@@ -44,17 +44,17 @@ def lease_name(engine_id: str) -> str:
     return f"engine:{engine_id}"
 
 
-def list_engines(store: Store) -> dict[str, BridgedEngine]:
+def list_engines(store: Store) -> dict[str, AddedEngine]:
     stored = store.redis.hgetall(store.key("engines"))
-    return {name.decode(): msgspec.json.decode(text, type=BridgedEngine) for name, text in stored.items()}
+    return {name.decode(): msgspec.json.decode(text, type=AddedEngine) for name, text in stored.items()}
 
 
-def add_engine(store: Store, engine: BridgedEngine) -> bool:
+def add_engine(store: Store, engine: AddedEngine) -> bool:
     """False if its URL is already there."""
     return bool(store.redis.hsetnx(store.key("engines"), engine.id, msgspec.json.encode(engine)))
 
 
-def update_engine(store: Store, engine: BridgedEngine) -> None:
+def update_engine(store: Store, engine: AddedEngine) -> None:
     store.run("update_engine", id=engine.id, engine=msgspec.json.encode(engine).decode())
 
 
@@ -63,7 +63,7 @@ def remove_engine(store: Store, engine_id: str) -> None:
     store.redis.hdel(store.key("engines"), engine_id)
 
 
-def unadopted(store: Store) -> list[BridgedEngine]:
+def unadopted(store: Store) -> list[AddedEngine]:
     engines = list_engines(store)
     holders = store.redis.mget([store.key("lease", lease_name(each)) for each in engines]) if engines else []
     return [engine for engine, holder in zip(engines.values(), holders, strict=True) if not holder]

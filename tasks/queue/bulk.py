@@ -13,13 +13,13 @@ _LARGE_FIELD, _LARGE_BODY = 64 << 10, 256 << 10
 _READ_BY_WORKERS = ("stream_options", "response_format", "chat_template_kwargs")
 
 
-class Span(NamedTuple):
+class BulkField(NamedTuple):
     field: int  # its place among the body's fields
     start: int
     end: int
 
 
-def find_bulk(raw: bytes) -> list[Span]:
+def find_bulk(raw: bytes) -> list[BulkField]:
     if len(raw) < _LARGE_BODY:
         return []
     fields = msgspec.json.decode(raw, type=dict[str, msgspec.Raw])
@@ -27,7 +27,7 @@ def find_bulk(raw: bytes) -> list[Span]:
     for place, (name, value) in enumerate(fields.items()):
         start = raw.find(memoryview(value)[:256], end) if _is_only_passed_on(name, value) else -1
         if start > 0 and raw.startswith(value, start):
-            spans.append(Span(place, start, end := start + len(value)))
+            spans.append(BulkField(place, start, end := start + len(value)))
     # The same text may also stand elsewhere in the body.
     try:
         rest = msgspec.json.decode(_without(raw, spans), type=dict[str, msgspec.Raw])
@@ -42,12 +42,12 @@ def _is_only_passed_on(name: str, value: msgspec.Raw) -> bool:
     return len(value) > _LARGE_FIELD and not several_prompts and name not in _READ_BY_WORKERS
 
 
-def _without(raw: bytes, spans: list[Span]) -> bytes:
+def _without(raw: bytes, spans: list[BulkField]) -> bytes:
     edges = [0, *(edge for span in spans for edge in (span.start, span.end)), len(raw)]
     return b"0".join(raw[start:end] for start, end in zip(edges[::2], edges[1::2], strict=True))
 
 
-def parse_body(raw: bytes, spans: list[Span]) -> Json:
+def parse_body(raw: bytes, spans: list[BulkField]) -> Json:
     body = msgspec.json.decode(_without(raw, spans), type=Json)
     names = list(body) if spans else []
     return body | {names[span.field]: msgspec.Raw(memoryview(raw)[span.start : span.end]) for span in spans}

@@ -1,6 +1,6 @@
 """Admits new work only while Redis has room for its answer, and shares that room out between keys.
 
-A holder is one key's plain requests, or its /v1/jobs jobs. lua/lib/holdings.lua counts what each holds.
+A holder is one key's plain requests, or its /v1/jobs jobs. lua/lib/queue/holdings.lua counts what each holds.
 """
 
 import time
@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tasks.queue.jobs import Submission
-from tasks.redis.shared_trips import Batcher
+from tasks.redis.shared_trips import SharedTrips
 from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal
 
@@ -54,11 +54,11 @@ class _Reading:
         )
 
 
-class Budget:
+class MemoryLimit:
     def __init__(self, store: Store, limit: int | None = None) -> None:
         self._store, self._limit = store, limit
         self._reading = _Reading()
-        self._read: Batcher[int, None] = Batcher(self._read_for)
+        self._read: SharedTrips[int, None] = SharedTrips(self._read_for)
 
     def room(self, without: float = 0) -> int:
         """Bytes left of the limit, less the answers to come, and `without` a share of the limit."""

@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from tasks.engine import Json, Role
-from tasks.queue.bulk import Span
+from tasks.queue.bulk import BulkField
 
 Status = Literal["queued", "running", "completed", "failed", "cancelled", "expired"]
 Priority = Literal["interactive", "normal", "batch"]
@@ -107,7 +107,7 @@ class Job(Record, kw_only=True):
     max_tokens: int | None = None
     prefix: str | None = None
     salt: str | None = None  # jobs share a prefix cache only if they have the same
-    bulk: list[Span] = []  # where its body's large fields are
+    bulk: list[BulkField] = []  # where its body's large fields are
     headers: dict[str, str] | None = None
     limits: Limits | None = None
     idempotency: str | None = None

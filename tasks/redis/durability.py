@@ -5,7 +5,7 @@ from typing import Literal
 
 import redis
 
-from tasks.redis.shared_trips import Batcher
+from tasks.redis.shared_trips import SharedTrips
 from tasks.redis.store import Command, Store, ms
 from tasks.runtime.errors import Refusal
 
@@ -18,7 +18,7 @@ class Durability:
     def __init__(self, store: Store, level: Level) -> None:
         self._store, self._level = store, level
         # Each wait blocks a connection, so jobs that arrive together share one.
-        self._confirm = Batcher(self._wait)
+        self._confirm = SharedTrips(self._wait)
 
     def wait(self, job_id: str | None = None) -> None:
         """With an id, it also checks that Redis has not been replaced by one that lacks the job."""

@@ -4,7 +4,7 @@ import threading
 from collections import deque
 
 
-class Turns:
+class FairSemaphore:
     """With threading's own, a caller that comes straight back goes first, and a waiter can starve."""
 
     def __init__(self, size: int) -> None:

@@ -17,7 +17,7 @@ class _Call(Generic[T, R]):
         self.error: Exception | None = None
 
 
-class Batcher(Generic[T, R]):
+class SharedTrips(Generic[T, R]):
     """One batch is under way at a time, sent by one of its callers, so none of them may be killed."""
 
     def __init__(self, send: Callable[[Sequence[T]], Sequence[R]]) -> None:

@@ -12,7 +12,7 @@ from tasks.redis.connection import connection_pool, redis_address, unchecked_con
 from tasks.redis.exchange import Command as Command
 from tasks.redis.exchange import Commands, Exchange, layout_error
 from tasks.redis.exchange import ScriptCall as ScriptCall
-from tasks.redis.fair_semaphore import Turns
+from tasks.redis.fair_semaphore import FairSemaphore
 from tasks.redis.layout import EARLIER_LAYOUT, LAYOUT
 from tasks.runtime.errors import SetupError
 from tasks.runtime.settings import RedisSettings
@@ -51,8 +51,8 @@ class Store:
         self.prefix = f"{settings.namespace}:"
         self._pool: Any = connection_pool(settings, POOL_SIZE)
         self.redis: Any = redis.Redis(connection_pool=self._pool)
-        self._turns = Turns(POOL_SIZE)
-        self._bulk_turns = Turns(1)
+        self._turns = FairSemaphore(POOL_SIZE)
+        self._bulk_turns = FairSemaphore(1)
         self._failed_at = 0.0
         self.exchange = Exchange(self.prefix)
         # Whether the last exchange met an outage.

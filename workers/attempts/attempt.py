@@ -56,7 +56,7 @@ class Services:
     reporter: Reporter
 
 
-class Attempt:
+class AttemptRunner:
     """Talks to Redis in its own greenlet, and to the engine in the watchdog's, which may be killed."""
 
     def __init__(self, services: Services, node: LocalNode, job_id: str, token: str) -> None:

@@ -15,7 +15,7 @@ from tasks.queue.bodies import body_start, whole_body
 from tasks.queue.log_pages import Pages, TextGone, whole_line
 from tasks.queue.records import Job, NodeInfo
 from tasks.redis.exchange import Commands
-from tasks.redis.shared_trips import Batcher
+from tasks.redis.shared_trips import SharedTrips
 from tasks.redis.store import OUTAGES, Store, result_of, script_call
 
 _FIRST_LINES = 16
@@ -32,7 +32,7 @@ class Claims:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._together: Batcher[Commands, list[Any]] = Batcher(self._send)
+        self._together: SharedTrips[Commands, list[Any]] = SharedTrips(self._send)
 
     def claim(self, job: str, token: str, node: str) -> Claim | None:
         """None if the attempt is over. Only the start of a body or a log shares its round trip."""

@@ -18,7 +18,7 @@ def is_large(line: bytes) -> bool:
     return len(line) > PIECE
 
 
-class Upload:
+class LargeEntries:
     """Only this attempt writes to its key, and nobody reads it until a fenced report makes it the job's."""
 
     def __init__(self, store: Store, job: str, token: str) -> None:

@@ -13,7 +13,7 @@ from tasks.queue.reports import OVER, PIECES_LOST, Ending, Report
 from tasks.redis.layout import PIECE
 from tasks.redis.store import OUTAGES, Store, ms, result_of, script_call
 from tasks.runtime.logs import get_logger
-from workers.attempts.large_entries import Upload, is_large
+from workers.attempts.large_entries import LargeEntries, is_large
 from workers.attempts.log_packer import pack_for_ever
 from workers.attempts.transcript import Transcript
 
@@ -46,7 +46,7 @@ class Outbox:
     first_token: float | None = None
     ending: Ending | None = None
     over: Event = field(default_factory=Event)
-    upload: Upload | None = None
+    upload: LargeEntries | None = None
     uploading: bool = False  # it stays out of flushes meanwhile
     broken: str | None = None  # why its output cannot be written
 
@@ -179,7 +179,7 @@ class Reporter:
             return outbox.uploading
         if outbox.upload is None and not is_large(lines[start]):
             return False
-        upload = outbox.upload = outbox.upload or Upload(self._store, outbox.job, outbox.token)
+        upload = outbox.upload = outbox.upload or LargeEntries(self._store, outbox.job, outbox.token)
         if is_large(lines[start]) and start not in upload.stubs:
             upload.add(lines, start)
         if not upload.complete:
@@ -187,7 +187,7 @@ class Reporter:
             gevent.spawn(self._upload, outbox, upload)
         return outbox.uploading
 
-    def _upload(self, outbox: Outbox, upload: Upload) -> None:
+    def _upload(self, outbox: Outbox, upload: LargeEntries) -> None:
         try:
             upload.send(outbox.over.is_set)
         except Exception as error:

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from tasks.engine import Json
 from workers.builtin.params import Chat, Generation
-from workers.builtin.sequence import Piece, Sequence
+from workers.builtin.sequence import Sequence, TokenEvent
 from workers.builtin.text import Vocabulary
 
 
-class Answer:
+class AnswerWriter:
     """Each choice carries its `token_ids`, which the worker removes unless the client asked for them."""
 
     def __init__(
@@ -28,7 +28,7 @@ class Answer:
             "model": model,
         }
 
-    def chunks(self, pieces: Iterable[Piece]) -> Iterator[Json]:
+    def chunks(self, pieces: Iterable[TokenEvent]) -> Iterator[Json]:
         counted = self._params.stream_options and self._params.stream_options.include_usage
         head = self._head | ({"usage": None} if counted else {})
         opened = set()
@@ -36,18 +36,18 @@ class Answer:
             if self._chat and piece.index not in opened:
                 opened.add(piece.index)
                 role = {"delta": {"role": "assistant", "content": ""}}
-                yield head | {"choices": [self._choice([Piece(piece.index, None, "", None)]) | role]}
+                yield head | {"choices": [self._choice([TokenEvent(piece.index, None, "", None)]) | role]}
             yield head | {"choices": [self._choice([piece])]}
         if counted:
             yield head | {"choices": [], "usage": self._usage()}
 
-    def whole(self, pieces: Iterable[Piece]) -> Json:
-        choices: list[list[Piece]] = [[] for _ in self._sequences]
+    def whole(self, pieces: Iterable[TokenEvent]) -> Json:
+        choices: list[list[TokenEvent]] = [[] for _ in self._sequences]
         for piece in pieces:
             choices[piece.index].append(piece)
         return self._head | {"choices": [self._choice(each) for each in choices], "usage": self._usage()}
 
-    def _choice(self, pieces: list[Piece]) -> Json:
+    def _choice(self, pieces: list[TokenEvent]) -> Json:
         text = "".join(piece.text for piece in pieces)
         choice: Json = {"index": pieces[0].index}
         if not self._chat:
@@ -60,7 +60,7 @@ class Answer:
         choice["token_ids"] = [piece.token for piece in pieces if piece.token is not None]
         return choice
 
-    def _logprobs(self, pieces: list[Piece]) -> Json | None:
+    def _logprobs(self, pieces: list[TokenEvent]) -> Json | None:
         rows = [
             (
                 self._entry(piece.token, piece.logprobs.chosen),

@@ -15,7 +15,7 @@ IMPLEMENTATION = "inferq_paged"
 
 
 @dataclass(frozen=True)
-class Span:
+class SequenceSpan:
     """One sequence's part in a step."""
 
     row: int  # where its new tokens start in the step
@@ -33,8 +33,8 @@ class _Group:
     mask: torch.Tensor | None  # size, 1, new tokens, the longest; added to the scores
 
 
-class Step:
-    def __init__(self, cache: torch.Tensor, spans: list[Span]) -> None:
+class ForwardPass:
+    def __init__(self, cache: torch.Tensor, spans: list[SequenceSpan]) -> None:
         self.cache = cache  # layer, place, key or value, head, width
         self.new_places = torch.cat([span.places[-span.count :] for span in spans]).to(cache.device)
         self._spans = spans
@@ -45,14 +45,14 @@ class Step:
             self._groups[window] = [self._group(spans, window) for spans in self._partition(window)]
         return self._groups[window]
 
-    def _partition(self, window: int | None) -> list[list[Span]]:
+    def _partition(self, window: int | None) -> list[list[SequenceSpan]]:
         """Decoding spans of like length go together, while their keys and values stay small.
 
         On a CPU they should fit its L2 cache, where copying them out of their blocks costs next to nothing.
         """
         most_bytes = 1 << 20 if self.cache.device.type == "cpu" else 1 << 28
         most_places = most_bytes // self.cache[0, 0].nbytes
-        parts: list[list[Span]] = []
+        parts: list[list[SequenceSpan]] = []
         for span in sorted((s for s in self._spans if s.count == 1), key=lambda s: -len(s.places)):
             longest = _reach(parts[-1][0], window) if parts else 0
             if (
@@ -65,7 +65,7 @@ class Step:
                 parts.append([span])
         return parts + [[span] for span in self._spans if span.count > 1]
 
-    def _group(self, spans: list[Span], window: int | None) -> _Group:
+    def _group(self, spans: list[SequenceSpan], window: int | None) -> _Group:
         device, count = self.cache.device, spans[0].count
         reaches = [_reach(span, window) for span in spans]
         longest = max(reaches)
@@ -89,7 +89,7 @@ class Step:
         return _Group(rows.to(device), len(spans), places.to(device), mask)
 
 
-def _reach(span: Span, window: int | None) -> int:
+def _reach(span: SequenceSpan, window: int | None) -> int:
     """How many of a sequence's last tokens its new ones can see."""
     return min(len(span.places), window + span.count - 1) if window else len(span.places)
 
@@ -101,7 +101,7 @@ def _paged_attention(
     value: torch.Tensor,
     attention_mask: None,
     *,
-    step: Step,
+    step: ForwardPass,
     scaling: float,
     sliding_window: int | None = None,
     softcap: float | None = None,

@@ -15,7 +15,7 @@ from tasks.runtime.errors import Refusal, SetupError
 from workers.builtin.architectures import labels
 from workers.builtin.params import MOST_INPUTS, Embedding, invalid, parse
 from workers.builtin.prompts import Prompter
-from workers.builtin.server import Request
+from workers.builtin.server import EngineRequest
 from workers.builtin.settings import BuiltinSettings
 
 # By their names in a pooling file's flags, in the order in which sentence-transformers joins them.
@@ -31,14 +31,14 @@ _BATCH_TOKENS = 4096
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Pooling:
     poolings: list[str]
     normalize: bool
     lower_case: bool
     context: int | None
 
 
-def read_recipe(model: str, folder: Path) -> Recipe:
+def read_recipe(model: str, folder: Path) -> Pooling:
     def read(name: str) -> Any:
         return json.loads((folder / name).read_bytes()) if (folder / name).is_file() else {}
 
@@ -61,7 +61,7 @@ def read_recipe(model: str, folder: Path) -> Recipe:
     if not poolings or not set(poolings) <= set(_POOLINGS.values()):
         raise SetupError(f"{model} names no kind of pooling that the built-in engine knows.")
     limits = read("sentence_bert_config.json")
-    return Recipe(poolings, len(kinds) == 3, bool(limits.get("do_lower_case")), limits.get("max_seq_length"))
+    return Pooling(poolings, len(kinds) == 3, bool(limits.get("do_lower_case")), limits.get("max_seq_length"))
 
 
 class EmbeddingService:
@@ -71,7 +71,7 @@ class EmbeddingService:
         weights: str,
         network: Any,
         tokenizer: Any,
-        recipe: Recipe,
+        recipe: Pooling,
         settings: BuiltinSettings,
         slots: int,
     ) -> None:
@@ -113,7 +113,7 @@ class EmbeddingService:
     def flush(self) -> None:
         """There is no prefix cache to empty."""
 
-    def answer(self, request: Request) -> Json:
+    def answer(self, request: EngineRequest) -> Json:
         if request.path != EMBEDDINGS:
             raise Refusal(
                 404, "not_found", f"{self._model} is an embedding model, and serves only {EMBEDDINGS}."

@@ -9,18 +9,18 @@ from typing import Any, NoReturn
 from tasks.engine import CHAT, COMPLETIONS, Json, Role
 from tasks.runtime.errors import Refusal
 from workers.builtin import kv_file
-from workers.builtin.answers import Answer
+from workers.builtin.answers import AnswerWriter
 from workers.builtin.architectures import labels
-from workers.builtin.loaded_model import Runner
+from workers.builtin.loaded_model import LoadedModel
 from workers.builtin.params import MOST_CHOICES, Chat, Completion, invalid, parse, too_long
 from workers.builtin.prompts import Prompter
 from workers.builtin.sampling import Sampler
 from workers.builtin.scheduler import Scheduler
-from workers.builtin.sequence import Event, Piece, Prefilled, Sequence
-from workers.builtin.server import Request
+from workers.builtin.sequence import Event, Prefilled, Sequence, TokenEvent
+from workers.builtin.server import EngineRequest
 from workers.builtin.settings import BuiltinSettings
 from workers.builtin.text import TextStream, Vocabulary
-from workers.builtin.transfer import Outbox, collect
+from workers.builtin.transfer import PendingTransfers, collect
 
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 _COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
@@ -51,11 +51,11 @@ class GenerationService:
         self._end_tokens = [ends] if isinstance(ends, int) else ends or []
         self._vocabulary = Vocabulary(tokenizer, network.config.vocab_size, self._end_tokens)
         self._labels = labels(model, network)
-        self._runner = Runner(network, settings, slots)
+        self._runner = LoadedModel(network, settings, slots)
         self._prompter = Prompter(tokenizer, self._vocabulary.size, self._runner.context)
         self._batch_tokens = settings.batch_tokens or (256 if self._runner.device.type == "cpu" else 2048)
         self._scheduler = Scheduler(self._runner, self._batch_tokens, settings)
-        self._outbox = Outbox(settings, self._runner.cache.nbytes) if role == "prefill" else None
+        self._outbox = PendingTransfers(settings, self._runner.cache.nbytes) if role == "prefill" else None
 
     def describe(self) -> Json:
         runner, settings = self._runner, self._settings
@@ -94,7 +94,7 @@ class GenerationService:
     def flush(self) -> None:
         self._scheduler.flush()
 
-    def answer(self, request: Request) -> Json | Generator[Json, None, None]:
+    def answer(self, request: EngineRequest) -> Json | Generator[Json, None, None]:
         if request.path not in (CHAT, COMPLETIONS):
             raise Refusal(
                 404, "not_found", f"{self._model} generates text, and does not serve {request.path}."
@@ -110,7 +110,7 @@ class GenerationService:
         if handoff := request.orders.get("handoff"):
             self._take_over(handoff, sequences, params.n)
 
-        answer = Answer(self._model, params, sequences, self._vocabulary)
+        answer = AnswerWriter(self._model, params, sequences, self._vocabulary)
         if params.stream:
             return self._stream(request, answer, openings, sequences, prompt_tokens)
         with self._running(sequences):
@@ -160,7 +160,7 @@ class GenerationService:
 
     def _openings(
         self, params: Chat | Completion, sequences: list[Sequence], resume: Json | None
-    ) -> list[Piece]:
+    ) -> list[TokenEvent]:
         """What precedes the first new token: an echo, and what an interrupted answer had not sent yet."""
         openings = []
         for sequence in sequences:
@@ -173,10 +173,10 @@ class GenerationService:
                 sent = [sequence.append(token) for token in resume["token_ids"] if not sequence.finish]
                 text = (text + "".join(sent))[resume["characters"] :]
             if text or sequence.finish:
-                openings.append(Piece(sequence.index, None, text, sequence.finish))
+                openings.append(TokenEvent(sequence.index, None, text, sequence.finish))
         return openings
 
-    def _prefill(self, request: Request, sequences: list[Sequence]) -> Json:
+    def _prefill(self, request: EngineRequest, sequences: list[Sequence]) -> Json:
         if self._outbox is None:
             raise Refusal(500, "wrong_role", "This engine was not started for the prefill role.")
         sequences = [sequence for sequence in sequences if not sequence.finish]
@@ -198,9 +198,9 @@ class GenerationService:
 
     def _stream(
         self,
-        request: Request,
-        answer: Answer,
-        openings: list[Piece],
+        request: EngineRequest,
+        answer: AnswerWriter,
+        openings: list[TokenEvent],
         sequences: list[Sequence],
         prompt_tokens: int,
     ) -> Generator[Json, None, None]:
@@ -210,12 +210,14 @@ class GenerationService:
                 yield chunk | note
                 note = {}
 
-    def _pieces(self, request: Request, openings: list[Piece], sequences: list[Sequence]) -> Iterator[Piece]:
+    def _pieces(
+        self, request: EngineRequest, openings: list[TokenEvent], sequences: list[Sequence]
+    ) -> Iterator[TokenEvent]:
         yield from openings
         unfinished = len(sequences) - sum(bool(piece.finish) for piece in openings)
         while unfinished:
             piece = _next_event(request, sequences[0].events)
-            assert isinstance(piece, Piece)
+            assert isinstance(piece, TokenEvent)
             unfinished -= bool(piece.finish)
             yield piece
 
@@ -229,7 +231,7 @@ class GenerationService:
                 sequence.cancelled = True
 
 
-def _next_event(request: Request, events: SimpleQueue[Event]) -> Piece | Prefilled:
+def _next_event(request: EngineRequest, events: SimpleQueue[Event]) -> TokenEvent | Prefilled:
     while True:
         request.check_client()
         with contextlib.suppress(Empty):

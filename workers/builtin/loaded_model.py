@@ -6,7 +6,7 @@ import torch
 
 from tasks.runtime.errors import SetupError
 from workers.builtin import architectures, devices
-from workers.builtin.attention import Span, Step
+from workers.builtin.attention import ForwardPass, SequenceSpan
 from workers.builtin.sequence import Sequence
 from workers.builtin.settings import BuiltinSettings
 
@@ -14,7 +14,7 @@ from workers.builtin.settings import BuiltinSettings
 _TOKENS_A_SLOT = 2048
 
 
-class Runner:
+class LoadedModel:
     def __init__(self, network: Any, settings: BuiltinSettings, slots: int) -> None:
         config = network.config
         self._network = network
@@ -47,7 +47,7 @@ class Runner:
         spans, last_rows = [], []
         for sequence, count in batch:
             end = sequence.computed + count
-            spans.append(Span(len(tokens), count, self._places(sequence)[:end]))
+            spans.append(SequenceSpan(len(tokens), count, self._places(sequence)[:end]))
             tokens += sequence.tokens[sequence.computed : end]
             positions += range(sequence.computed, end)
             if end == len(sequence.tokens):
@@ -57,7 +57,7 @@ class Runner:
             position_ids=torch.tensor([positions], device=self.device),
             logits_to_keep=torch.tensor(last_rows, dtype=torch.long, device=self.device),
             use_cache=False,
-            step=Step(self.cache, spans),
+            step=ForwardPass(self.cache, spans),
         )
         return output.logits[0].float()
 

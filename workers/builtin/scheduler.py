@@ -11,15 +11,15 @@ import torch
 
 from tasks.runtime.errors import Refusal
 from workers.builtin.blocks import BlockPool
-from workers.builtin.loaded_model import Runner
-from workers.builtin.sequence import Piece, Prefilled, Sequence
+from workers.builtin.loaded_model import LoadedModel
+from workers.builtin.sequence import Prefilled, Sequence, TokenEvent
 from workers.builtin.settings import BuiltinSettings
 
 _MOST_RUNNING = 256
 
 
 class Scheduler:
-    def __init__(self, runner: Runner, batch_tokens: int, settings: BuiltinSettings) -> None:
+    def __init__(self, runner: LoadedModel, batch_tokens: int, settings: BuiltinSettings) -> None:
         self._runner = runner
         self._batch_tokens = batch_tokens
         self._start_wait = settings.start_wait
@@ -143,7 +143,7 @@ class Scheduler:
             return
         if sequence.finish:
             self._retire(sequence)
-        sequence.events.put(Piece(sequence.index, token, text, sequence.finish, logprobs, offset))
+        sequence.events.put(TokenEvent(sequence.index, token, text, sequence.finish, logprobs, offset))
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

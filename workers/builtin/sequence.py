@@ -11,7 +11,7 @@ from workers.builtin.text import TextStream
 
 
 @dataclass(frozen=True)
-class Piece:
+class TokenEvent:
     """One more step of an answer. Its text is empty while a character or a stop string is incomplete."""
 
     index: int
@@ -32,7 +32,7 @@ class Prefilled:
     cached: int
 
 
-Event = Piece | Prefilled | Exception
+Event = TokenEvent | Prefilled | Exception
 
 
 @dataclass(eq=False)

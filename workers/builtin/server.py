@@ -18,7 +18,7 @@ from workers.builtin.settings import ORDERS
 
 
 @dataclass(frozen=True)
-class Request:
+class EngineRequest:
     path: str
     body: Json  # the client's
     orders: Json  # the worker's: `resume`, `salt`, `prefill`, `handoff`
@@ -36,7 +36,7 @@ class Service(Protocol):
 
     def flush(self) -> None: ...
 
-    def answer(self, request: Request) -> Json | Generator[Json, None, None]:
+    def answer(self, request: EngineRequest) -> Json | Generator[Json, None, None]:
         """A whole answer or its chunks. Raises Refusal."""
 
 
@@ -90,7 +90,7 @@ class _Handler(BaseHTTPRequestHandler):
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise Refusal(400, "invalid_json", f"The body is not a JSON object: {error}.") from None
         orders = body.pop(ORDERS, {})
-        return service.answer(Request(self.path, body, orders, self._check_client))
+        return service.answer(EngineRequest(self.path, body, orders, self._check_client))
 
     def _check_client(self) -> None:
         with contextlib.suppress(BlockingIOError):

@@ -45,7 +45,7 @@ class _Parcel:
     expires: float
 
 
-class Outbox:
+class PendingTransfers:
     """The prefill side. Beyond `most_bytes`, a new parcel pushes out the oldest."""
 
     def __init__(self, settings: BuiltinSettings, most_bytes: int) -> None:

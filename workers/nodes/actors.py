@@ -11,24 +11,24 @@ import redis
 
 from tasks.actors import Question
 from tasks.engine import Json, Unreachable
-from workers.attempts.attempt import Attempt, Services
+from workers.attempts.attempt import AttemptRunner, Services
 from workers.nodes.checks import Checker, Suspicion
-from workers.nodes.engine_monitor import ENGINE_TIMEOUT, HostedEngine, within
+from workers.nodes.engine_monitor import ENGINE_TIMEOUT, EngineMonitor, within
 from workers.nodes.node import LocalNode
 
 
-class Inbox:
+class Actors:
     """Implements tasks.actors.NodeActors. A message for a node that has left is dropped."""
 
     def __init__(self, services: Services) -> None:
         self._services = services
-        self.nodes: dict[str, tuple[HostedEngine, LocalNode]] = {}
+        self.nodes: dict[str, tuple[EngineMonitor, LocalNode]] = {}
         self._checkers: dict[str, Checker] = {}
 
     def run_attempt(self, node: str, job: str, token: str) -> None:
         if node in self.nodes and not self._attempt(node, token):
             local = self.nodes[node][1]
-            attempt = local.attempts[token] = Attempt(self._services, local, job, token)
+            attempt = local.attempts[token] = AttemptRunner(self._services, local, job, token)
             gevent.spawn(_run, local, attempt)
 
     def abort_attempt(self, node: str, token: str) -> None:
@@ -67,7 +67,7 @@ class Inbox:
         if node in self.nodes:
             self.nodes[node][0].reconfigure(changes)
 
-    def _attempt(self, node: str, token: str) -> Attempt | None:
+    def _attempt(self, node: str, token: str) -> AttemptRunner | None:
         return self.nodes[node][1].attempts.get(token) if node in self.nodes else None
 
     def _answer(self, node: LocalNode, question: Question, gateway: str, reply: str) -> None:
@@ -85,7 +85,7 @@ class Inbox:
         store.execute(("PUBLISH", store.key("gateway", gateway), frame))
 
 
-def _run(node: LocalNode, attempt: Attempt) -> None:
+def _run(node: LocalNode, attempt: AttemptRunner) -> None:
     try:
         attempt.run()
     finally:

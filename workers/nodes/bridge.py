@@ -8,15 +8,15 @@ import gevent
 import msgspec
 import redis
 
-from tasks.queue.added_engines import BridgedEngine, lease_name, list_engines, plain_url
+from tasks.queue.added_engines import AddedEngine, lease_name, list_engines, plain_url
 from tasks.redis.lease import lease_call
 from tasks.redis.store import Store, result_of
 from tasks.runtime.errors import SetupError
 from tasks.runtime.logs import get_logger
 from workers.engines.factory import open_engine
 from workers.nodes.describe import Placement, engine_spec
-from workers.nodes.engine_monitor import HostedEngine
-from workers.nodes.manager import Host
+from workers.nodes.engine_monitor import EngineMonitor
+from workers.nodes.manager import NodeManager
 
 log = get_logger(__name__)
 
@@ -25,21 +25,21 @@ _LIVE_FIELDS = ("priority", "cost", "labels", "paused")
 
 
 class Bridge:
-    def __init__(self, store: Store, host: Host, stopping: Callable[[], bool]) -> None:
-        self._store, self._host, self._stopping = store, host, stopping
-        self._holder = f"{host.name}#{secrets.token_hex(6)}"
-        self._adopted: dict[str, HostedEngine] = {}
-        self._refused: dict[str, BridgedEngine] = {}
+    def __init__(self, store: Store, manager: NodeManager, stopping: Callable[[], bool]) -> None:
+        self._store, self._manager, self._stopping = store, manager, stopping
+        self._holder = f"{manager.name}#{secrets.token_hex(6)}"
+        self._adopted: dict[str, EngineMonitor] = {}
+        self._refused: dict[str, AddedEngine] = {}
 
     def run(self) -> None:
         while True:
             with suppress(redis.RedisError):  # the heartbeat logs outages
                 self.reconcile()
-            gevent.sleep(self._host.settings.heartbeat)
+            gevent.sleep(self._manager.settings.heartbeat)
 
     def reconcile(self) -> None:
-        for name, hosted in list(self._adopted.items()):
-            if hosted not in self._host.engines:
+        for name, monitor in list(self._adopted.items()):
+            if monitor not in self._manager.engines:
                 self._store.execute(lease_call(lease_name(name), self._holder, 0))
                 self._adopted.pop(name, None)
         entries = list_engines(self._store)
@@ -48,35 +48,35 @@ class Bridge:
         wanted = list(self._adopted if self._stopping() else (self._adopted | entries).keys() - self._refused)
         if not wanted:
             return
-        seconds = self._host.settings.node_silence
+        seconds = self._manager.settings.node_silence
         replies = self._store.execute(
             *(lease_call(lease_name(name), self._holder, seconds) for name in wanted)
         )
         for name, reply in zip(wanted, replies, strict=True):
             self._settle(name, entries.get(name), result_of(reply, bool))
 
-    def _settle(self, name: str, entry: BridgedEngine | None, held: bool) -> None:
-        hosted = self._adopted.get(name)
-        if hosted is None:
+    def _settle(self, name: str, entry: AddedEngine | None, held: bool) -> None:
+        monitor = self._adopted.get(name)
+        if monitor is None:
             if held and entry and not self._stopping():
                 self._adopt(entry)
         elif not held:
-            self._host.retire(hosted, timeout=0)
-        elif entry != hosted.placement.entry:
+            self._manager.retire(monitor, timeout=0)
+        elif entry != monitor.placement.entry:
             changes = {field: getattr(entry, field) for field in _LIVE_FIELDS} if entry else {}
-            if entry == msgspec.structs.replace(hosted.placement.entry, **changes):
-                hosted.reconfigure(changes)
+            if entry == msgspec.structs.replace(monitor.placement.entry, **changes):
+                monitor.reconfigure(changes)
             else:
-                self._host.retire(hosted)
+                self._manager.retire(monitor)
 
-    def _adopt(self, entry: BridgedEngine) -> None:
-        placement = Placement(entry, self._host.name, plain_url(entry.url), adopted=True)
+    def _adopt(self, entry: AddedEngine) -> None:
+        placement = Placement(entry, self._manager.name, plain_url(entry.url), adopted=True)
         try:
-            engine = open_engine(engine_spec(entry, self._host.settings))
+            engine = open_engine(engine_spec(entry, self._manager.settings))
         except SetupError as error:
             # The lease runs out, and a bridge that has what this engine needs may take it.
             self._refused[entry.id] = entry
             log.error("engine.refused", node=placement.name, reason=str(error))
             return
-        self._adopted[entry.id] = self._host.add(engine, placement)
+        self._adopted[entry.id] = self._manager.add(engine, placement)
         log.info("engine.adopted", node=placement.name)

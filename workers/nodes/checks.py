@@ -1,4 +1,4 @@
-"""After a fault, finds out whether the engine still answers. lua/lib/blame.lua draws the conclusions."""
+"""After a fault, finds out whether the engine still answers. lua/lib/attempts/blame.lua concludes."""
 
 import secrets
 import time
@@ -51,7 +51,7 @@ class Suspicion(NamedTuple):
     endpoint: str
 
 
-class Finding(NamedTuple):
+class CheckResult(NamedTuple):
     verdict: Verdict
     detail: str | None = None
 
@@ -86,14 +86,14 @@ class Checker:
                 self._asked.wait(pause)
                 pause = min(2 * pause, _LAST_RECHECK)
                 if self._node.progress_at > checked_at and not self._waiting:
-                    self._report(Finding("works"), [])
+                    self._report(CheckResult("works"), [])
                     break
             elif not self._waiting:
                 break
         if self._waiting:
             self._loop = gevent.spawn(self._run)
 
-    def _report(self, finding: Finding, faults: list[Suspicion]) -> None:
+    def _report(self, finding: CheckResult, faults: list[Suspicion]) -> None:
         if faults and finding.verdict != "works":
             log.warning("engine.check_failed", node=self._node.name, reason=finding.detail)
         args = finding._asdict() | {
@@ -111,18 +111,18 @@ class Checker:
                 gevent.sleep(_RETRY)
 
 
-def check_engine(node: LocalNode, model: str, endpoint: str) -> Finding:
+def check_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
     began = time.monotonic()
     asking = gevent.spawn(_ask_engine, node, model, endpoint)
     try:
         asking.join(_PATIENCE)
         while not asking.ready():
             if node.progress_at > began:
-                return Finding("works")
+                return CheckResult("works")
             if time.monotonic() - began > _TIMEOUT:
-                return Finding("hangs", f"the engine did not answer a check in {_TIMEOUT:g} s")
+                return CheckResult("hangs", f"the engine did not answer a check in {_TIMEOUT:g} s")
             asking.join(_RETRY)
-        finding: Finding = asking.get()
+        finding: CheckResult = asking.get()
     finally:
         asking.kill(block=False)
     if finding.verdict == "gone":
@@ -130,21 +130,21 @@ def check_engine(node: LocalNode, model: str, endpoint: str) -> Finding:
     return finding
 
 
-def _ask_engine(node: LocalNode, model: str, endpoint: str) -> Finding:
+def _ask_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
     """First as the job did. One broken model or route says little of the node, so then with its main ones."""
     usual = next((each for each in _BODIES if each in node.spec.endpoints), None)
     if usual is None or not node.spec.models or (node.spec.role != "mixed" and node.spec.kind != "vllm"):
         # It takes no plain request, or none without the other leg.
-        return _outcome(node, None, None) or Finding("works")
+        return _outcome(node, None, None) or CheckResult("works")
     own, main = (model, endpoint if endpoint in _BODIES else usual), (node.spec.models[0], usual)
     # A refusal is a considered answer, and shows that the engine works.
-    finding = _outcome(node, *own) or Finding("works")
+    finding = _outcome(node, *own) or CheckResult("works")
     if finding.verdict == "errs" and own != main and _outcome(node, *main) is None:
-        return Finding("works")
+        return CheckResult("works")
     return finding
 
 
-def _outcome(node: LocalNode, model: str | None, endpoint: str | None) -> Finding | None:
+def _outcome(node: LocalNode, model: str | None, endpoint: str | None) -> CheckResult | None:
     """None if the engine gave a whole answer."""
     try:
         if model and endpoint:
@@ -155,11 +155,11 @@ def _outcome(node: LocalNode, model: str | None, endpoint: str | None) -> Findin
         else:
             node.engine.health()
     except Rejected:
-        return Finding("works")
+        return CheckResult("works")
     except (Busy, OutOfQuota) as error:
-        return Finding("busy", str(error)[:300])
+        return CheckResult("busy", str(error)[:300])
     except Unreachable as error:
-        return Finding("gone", str(error)[:300])
+        return CheckResult("gone", str(error)[:300])
     except Exception as error:
-        return Finding("errs", str(error)[:300] or type(error).__name__)
+        return CheckResult("errs", str(error)[:300] or type(error).__name__)
     return None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tasks.engine import Discovery, EngineSpec
-from tasks.queue.added_engines import BridgedEngine, plain_url
+from tasks.queue.added_engines import AddedEngine, plain_url
 from tasks.queue.prompt_profile import tier
 from tasks.queue.records import BreakerRules, NodeInfo, NodeSpec
 from tasks.redis.store import ms
@@ -21,7 +21,7 @@ MOST_MODELS = 64
 class Placement:
     """Where an engine stands in the fleet. Engines given by flags are described like added ones."""
 
-    entry: BridgedEngine
+    entry: AddedEngine
     worker: str
     name: str
     adopted: bool = False
@@ -33,7 +33,7 @@ class Description(NamedTuple):
     engine_models: dict[str, str]
 
 
-def engine_spec(entry: BridgedEngine, settings: WorkerSettings) -> EngineSpec:
+def engine_spec(entry: AddedEngine, settings: WorkerSettings) -> EngineSpec:
     return EngineSpec(
         url=entry.url,
         kind=entry.kind,

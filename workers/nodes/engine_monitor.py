@@ -35,7 +35,7 @@ def within(seconds: float, action: Callable[[], T]) -> T:
         return action()
 
 
-class HostedEngine:
+class EngineMonitor:
     def __init__(
         self, engine: Engine, placement: Placement, settings: WorkerSettings, changed: Callable[[], None]
     ) -> None:

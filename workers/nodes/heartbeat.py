@@ -14,8 +14,8 @@ from tasks.queue.reports import Orders
 from tasks.redis.store import ScriptCall, Store, ms, result_of, script_call
 from tasks.runtime.logs import get_logger
 from workers.engines.gpu import read_gpus
-from workers.nodes.actors import Inbox
-from workers.nodes.engine_monitor import HostedEngine
+from workers.nodes.actors import Actors
+from workers.nodes.engine_monitor import EngineMonitor
 from workers.nodes.node import LocalNode
 
 log = get_logger(__name__)
@@ -29,12 +29,12 @@ class Heartbeat:
         self,
         store: Store,
         broker: NodeBroker,
-        inbox: Inbox,
+        actors: Actors,
         interval: float,
-        on_drain: Callable[[HostedEngine], None],
+        on_drain: Callable[[EngineMonitor], None],
     ) -> None:
-        self.engines: list[HostedEngine] = []
-        self._store, self._broker, self._inbox = store, broker, inbox
+        self.engines: list[EngineMonitor] = []
+        self._store, self._broker, self._actors = store, broker, actors
         self._interval, self._on_drain = interval, on_drain
         self._soon, self._beaten = Event(), Event()
         self._leaving: list[LocalNode] = []
@@ -51,9 +51,9 @@ class Heartbeat:
         self.soon()
         beaten.wait(self._store.settings.redis_timeout)
 
-    def remove(self, hosted: HostedEngine) -> None:
-        self.engines.remove(hosted)
-        self._leaving += hosted.nodes + hosted.retired
+    def remove(self, monitor: EngineMonitor) -> None:
+        self.engines.remove(monitor)
+        self._leaving += monitor.nodes + monitor.retired
         self.beat_and_wait()
 
     def run(self) -> None:
@@ -80,28 +80,28 @@ class Heartbeat:
             self._soon.wait(_RETRY if self._failing else max(0.0, began + self._interval - time.monotonic()))
 
     def _beat(self) -> None:
-        for hosted in self.engines:
-            self._leaving += hosted.retired
-            hosted.retired.clear()
-        self._inbox.nodes = {node.id: (hosted, node) for hosted in self.engines for node in hosted.nodes}
-        self._broker.listen_to(self._inbox.nodes)
+        for monitor in self.engines:
+            self._leaving += monitor.retired
+            monitor.retired.clear()
+        self._actors.nodes = {node.id: (monitor, node) for monitor in self.engines for node in monitor.nodes}
+        self._broker.listen_to(self._actors.nodes)
         self._leave()
-        pairs = list(self._inbox.nodes.values())
+        pairs = list(self._actors.nodes.values())
         if not pairs:
             return
-        new = [(hosted, node) for hosted, node in pairs if not node.registered]
-        joining = [_registration(hosted, node) for hosted, node in new]
+        new = [(monitor, node) for monitor, node in pairs if not node.registered]
+        joining = [_registration(monitor, node) for monitor, node in new]
         for _, node in new:
             node.registered = True  # before the wait, in which it may change again
         try:
-            replies = self._store.execute(*joining, *(self._call(hosted, node) for hosted, node in pairs))
+            replies = self._store.execute(*joining, *(self._call(monitor, node) for monitor, node in pairs))
         except redis.RedisError:
             # A failover may also have rolled earlier registrations back.
             for _, node in pairs:
                 node.registered = False
             raise
-        for (hosted, node), reply in zip(pairs, replies[len(joining) :], strict=True):
-            self._obey(hosted, node, result_of(reply, Orders | None))  # type: ignore[arg-type]
+        for (monitor, node), reply in zip(pairs, replies[len(joining) :], strict=True):
+            self._obey(monitor, node, result_of(reply, Orders | None))  # type: ignore[arg-type]
 
     def _leave(self) -> None:
         while self._leaving:
@@ -111,7 +111,7 @@ class Heartbeat:
                 for attempt in list(node.attempts.values()):
                     attempt.abort()
 
-    def _call(self, hosted: HostedEngine, node: LocalNode) -> ScriptCall:
+    def _call(self, monitor: EngineMonitor, node: LocalNode) -> ScriptCall:
         if time.monotonic() - self._gpus_at > _GPUS_EVERY:
             self._gpus, self._gpus_at = read_gpus(), time.monotonic()
         readings = msgspec.convert(node.load or {}, Readings, from_attributes=True)
@@ -121,30 +121,30 @@ class Heartbeat:
             node=node.id,
             interval=ms(self._interval),
             attempts={token: attempt.job_id for token, attempt in node.attempts.items()},
-            up=hosted.up or None,
-            note=hosted.note,
-            revivals=hosted.revivals,
+            up=monitor.up or None,
+            note=monitor.note,
+            revivals=monitor.revivals,
             draining=node.draining or None,
             limit=node.limit,
             tokens=readings.tokens,
             readings=msgspec.json.encode(readings).decode(),
         )
 
-    def _obey(self, hosted: HostedEngine, node: LocalNode, orders: Orders | None) -> None:
+    def _obey(self, monitor: EngineMonitor, node: LocalNode, orders: Orders | None) -> None:
         if orders is None:
             node.registered = False
             self.soon()
             return
         for token in orders.stale:
-            self._inbox.abort_attempt(node.id, token)
+            self._actors.abort_attempt(node.id, token)
         for token, job in orders.missed.items():
-            self._inbox.run_attempt(node.id, job, token)
-        if orders.drain and not hosted.draining:
-            self._on_drain(hosted)
+            self._actors.run_attempt(node.id, job, token)
+        if orders.drain and not monitor.draining:
+            self._on_drain(monitor)
 
 
-def _registration(hosted: HostedEngine, node: LocalNode) -> ScriptCall:
-    entry, info = hosted.placement.entry, msgspec.json.encode(node.info).decode()
+def _registration(monitor: EngineMonitor, node: LocalNode) -> ScriptCall:
+    entry, info = monitor.placement.entry, msgspec.json.encode(node.info).decode()
     return script_call(
         "register", node=node.id, spec=node.spec, info=info, hint=entry.policy_hint, paused=entry.paused
     )

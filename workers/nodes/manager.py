@@ -13,26 +13,26 @@ from tasks.runtime.logs import get_logger
 from workers.attempts.attempt import Services
 from workers.attempts.claims import Claims
 from workers.attempts.reporter import Reporter
-from workers.nodes.actors import Inbox
+from workers.nodes.actors import Actors
 from workers.nodes.describe import Placement
-from workers.nodes.engine_monitor import HostedEngine
+from workers.nodes.engine_monitor import EngineMonitor
 from workers.nodes.heartbeat import Heartbeat
 from workers.settings import WorkerSettings
 
 log = get_logger(__name__)
 
 
-class Host:
+class NodeManager:
     def __init__(
-        self, store: Store, settings: WorkerSettings, name: str, on_drain: Callable[[HostedEngine], None]
+        self, store: Store, settings: WorkerSettings, name: str, on_drain: Callable[[EngineMonitor], None]
     ) -> None:
         self.settings, self.name = settings, name
-        self.engines: list[HostedEngine] = []  # until they are closed
+        self.engines: list[EngineMonitor] = []  # until they are closed
         self._reporter = Reporter(store, settings.flush_interval)
-        inbox = Inbox(Services(settings, store, Claims(store), self._reporter))
+        actors = Actors(Services(settings, store, Claims(store), self._reporter))
         self._broker = NodeBroker(store)
-        declare_actors(self._broker, inbox)
-        self._heartbeat = Heartbeat(store, self._broker, inbox, settings.heartbeat, on_drain)
+        declare_actors(self._broker, actors)
+        self._heartbeat = Heartbeat(store, self._broker, actors, settings.heartbeat, on_drain)
 
     def start(self) -> list["gevent.Greenlet[[], None]"]:
         """Returns the loops, which run for ever: if one ends, the worker is broken."""
@@ -40,23 +40,23 @@ class Host:
         dramatiq.Worker(self._broker, worker_threads=1, worker_timeout=60_000).start()
         return [gevent.spawn(self._reporter.run), gevent.spawn(self._heartbeat.run)]
 
-    def add(self, engine: Engine, placement: Placement) -> HostedEngine:
-        hosted = HostedEngine(engine, placement, self.settings, self._heartbeat.soon)
-        self.engines.append(hosted)
-        self._heartbeat.engines.append(hosted)
-        return hosted
+    def add(self, engine: Engine, placement: Placement) -> EngineMonitor:
+        monitor = EngineMonitor(engine, placement, self.settings, self._heartbeat.soon)
+        self.engines.append(monitor)
+        self._heartbeat.engines.append(monitor)
+        return monitor
 
-    def retire(self, hosted: HostedEngine, timeout: float | None = None) -> None:
+    def retire(self, monitor: EngineMonitor, timeout: float | None = None) -> None:
         """Drain the engine's nodes, take them out of the fleet, and only then close it. Returns at once."""
-        if not hosted.draining:
-            hosted.draining = True
-            gevent.spawn(self._retire, hosted, self.settings.drain_timeout if timeout is None else timeout)
+        if not monitor.draining:
+            monitor.draining = True
+            gevent.spawn(self._retire, monitor, self.settings.drain_timeout if timeout is None else timeout)
 
-    def _retire(self, hosted: HostedEngine, timeout: float) -> None:
-        log.info("node.draining", node=hosted.placement.name)
+    def _retire(self, monitor: EngineMonitor, timeout: float) -> None:
+        log.info("node.draining", node=monitor.placement.name)
         try:
-            hosted.drain(timeout, self._heartbeat.beat_and_wait)
-            self._heartbeat.remove(hosted)
-            hosted.close()
+            monitor.drain(timeout, self._heartbeat.beat_and_wait)
+            self._heartbeat.remove(monitor)
+            monitor.close()
         finally:
-            self.engines.remove(hosted)
+            self.engines.remove(monitor)

@@ -10,7 +10,7 @@ from tasks.queue.records import NodeInfo, NodeSpec
 from workers.attempts.liveness import Activity
 
 if TYPE_CHECKING:
-    from workers.attempts.attempt import Attempt
+    from workers.attempts.attempt import AttemptRunner
 
 
 class LocalNode:
@@ -29,7 +29,7 @@ class LocalNode:
         self.recheck_models = recheck_models
         self.activity = Activity()
         self.other_names: set[tuple[str, str]] = set()  # a model as it is asked for, and as replies name it
-        self.attempts: dict[str, Attempt] = {}
+        self.attempts: dict[str, AttemptRunner] = {}
         self.registered = False
         self.draining = False
         self.progress_at = self.probed_at = 0.0

@@ -3,7 +3,7 @@
 import re
 
 from tasks.engine import Engine
-from tasks.queue.added_engines import BridgedEngine, plain_url
+from tasks.queue.added_engines import AddedEngine, plain_url
 from tasks.queue.labels import check_labels
 from tasks.runtime.errors import SetupError
 from workers.builtin.settings import DEFAULT_MODEL, BuiltinSettings
@@ -47,13 +47,13 @@ def configured_engines(
     ]
 
 
-def _entry(settings: WorkerSettings, url: str, model: str | None) -> BridgedEngine:
+def _entry(settings: WorkerSettings, url: str, model: str | None) -> AddedEngine:
     for label in settings.label:
         if "=" not in label.lstrip("="):
             raise SetupError(f"--label takes KEY=VALUE, not {label!r}.")
     labels = dict(label.split("=", 1) for label in settings.label)
     check_labels(labels)
-    return BridgedEngine(
+    return AddedEngine(
         url=url,
         role=settings.role,
         kind=settings.engine_type,

@@ -20,10 +20,10 @@ def health() -> Response:
 @access("public")
 def ready() -> Response:
     state = gateway()
-    if state.hub.redis_away:
+    if state.subscription.redis_away:
         raise redis_unavailable()
     if not any_ready(state.store):
         raise Refusal(503, "no_healthy_node", "No node is healthy.", retry_after=1)
-    if not state.intake.budget.has_room():
+    if not state.intake.memory_limit.has_room():
         raise redis_full()
     return json_response({"status": "ready"})

@@ -8,7 +8,7 @@ from app.gateway.errors import error_response, json_response
 from app.gateway.incoming import body
 from app.gateway.inputs import client_socket, engine_headers, idempotency_key, read_body
 from app.gateway.state import Gateway, gateway
-from app.gateway.streaming.log_reader import ClientGone, Follower
+from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.responses import stream_reply, whole_reply
 from app.intake.orders import Order
 from tasks.engine import ENDPOINTS, Json
@@ -22,25 +22,25 @@ blueprint = Blueprint("inference", __name__)
 @only_submits
 def infer() -> Response:
     state = gateway()
-    follower = _start(state)
+    reader = _start(state)
     body().release()
     try:
-        if follower.job.stream:
-            response = stream_reply(follower, state.settings.keepalive)
+        if reader.job.stream:
+            response = stream_reply(reader, state.settings.keepalive)
         else:
             response = whole_reply(
-                follower, state.settings.padding(), state.settings.keepalive, client_socket()
+                reader, state.settings.padding(), state.settings.keepalive, client_socket()
             )
     except BaseException as error:
-        follower.close()
+        reader.close()
         if not isinstance(error, Refusal | ClientGone):
             raise
         response = error_response(error) if isinstance(error, Refusal) else Response(status=499)
-    response.headers["x-request-id"] = follower.job.id
+    response.headers["x-request-id"] = reader.job.id
     return response
 
 
-def _start(state: Gateway) -> Follower:
+def _start(state: Gateway) -> LogReader:
     """Apart from `infer`, so that the body is not held in memory while the job waits."""
     order = Order(
         kind="request",
@@ -51,14 +51,14 @@ def _start(state: Gateway) -> Follower:
         idempotency_key=idempotency_key(),
     )
     submission = state.intake.prepare(order)
-    follower = Follower(state.hub, order.id, client_socket(), live=submission.job.stream)
+    reader = LogReader(state.subscription, order.id, client_socket(), live=submission.job.stream)
     try:
         accepted = accept_prepared(state, submission, watch=True)
-        follower.begin(accepted.job, read=accepted.repeated)
+        reader.begin(accepted.job, read=accepted.repeated)
     except BaseException:
-        follower.close()
+        reader.close()
         raise
-    return follower
+    return reader
 
 
 for endpoint in ENDPOINTS:

@@ -19,7 +19,7 @@ from app.gateway.inputs import (
     read_body,
 )
 from app.gateway.state import gateway
-from app.gateway.streaming.log_reader import ClientGone, Follower
+from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.responses import event_stream
 from app.intake.bodies import invalid
 from app.intake.envelope import open_envelope
@@ -99,15 +99,17 @@ def events(job_id: str) -> Response:
     # A browser that reconnects keeps its URL and adds the header, so the header wins.
     after = number("Last-Event-ID", request.headers.get("Last-Event-ID"), query_int("after", 0, 10**9), 10**9)
     job, state = visible_job(job_id), gateway()
-    follower = Follower(state.hub, job.id, client_socket(), live=True, after=int(after), owns_job=False)
+    reader = LogReader(
+        state.subscription, job.id, client_socket(), live=True, after=int(after), owns_job=False
+    )
     try:
-        follower.begin(job, read=True)
-        return event_stream(follower, follower.wait(0), state.settings.keepalive, numbered=True)
+        reader.begin(job, read=True)
+        return event_stream(reader, reader.wait(0), state.settings.keepalive, numbered=True)
     except ClientGone:
-        follower.close()
+        reader.close()
         return Response(status=499)
     except BaseException:
-        follower.close()
+        reader.close()
         raise
 
 
@@ -136,13 +138,13 @@ def visible_job(job_id: str) -> Job:
 
 
 def wait_for_end(job: Job, seconds: float) -> None:
-    follower = Follower(gateway().hub, job.id, client_socket(), live=False, owns_job=False)
+    reader = LogReader(gateway().subscription, job.id, client_socket(), live=False, owns_job=False)
     try:
-        follower.begin(job, read=True)
+        reader.begin(job, read=True)
         with suppress(ClientGone, Refusal):
-            follower.wait(seconds)
+            reader.wait(seconds)
     finally:
-        follower.close()
+        reader.close()
 
 
 def _accepted(job: Job) -> Response:

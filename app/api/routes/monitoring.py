@@ -8,14 +8,14 @@ from app.gateway.errors import json_response
 from app.gateway.inputs import query_int
 from app.gateway.state import gateway
 from app.intake.bodies import invalid
-from app.monitoring.rollups import SPANS, Span, read_series
+from app.monitoring.rollups import SPANS, ChartSpan, read_series
 from app.monitoring.search import LISTS, Query, find_jobs
 from app.monitoring.slowness import explain
 from app.monitoring.status import read_status
 from app.monitoring.timeline import timeline
 from tasks.queue.fleet import fleet_events
 
-blueprint = Blueprint("insight", __name__, url_prefix="/admin/api")
+blueprint = Blueprint("monitoring", __name__, url_prefix="/admin/api")
 
 
 @blueprint.get("/status")
@@ -57,7 +57,7 @@ def job_timeline(job_id: str) -> Response:
     return json_response({"data": timeline(visible_job(job_id), gateway().store.now())})
 
 
-def chosen_span(default: str) -> Span:
+def chosen_span(default: str) -> ChartSpan:
     if span := SPANS.get(request.args.get("span") or default):
         return span
     raise invalid("span", f"`span` must be one of {', '.join(SPANS)}.")

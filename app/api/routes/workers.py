@@ -56,12 +56,12 @@ def remove(worker_id: str) -> Response:
 
 @blueprint.get("/get_loads")
 def get_loads() -> Response:
-    return json_response(questions.get_loads(gateway().hub, _chosen_nodes()))
+    return json_response(questions.get_loads(gateway().subscription, _chosen_nodes()))
 
 
 @blueprint.post("/flush_cache")
 def flush_cache() -> Response:
-    outcome = questions.flush_caches(gateway().hub, _chosen_nodes())
+    outcome = questions.flush_caches(gateway().subscription, _chosen_nodes())
     return json_response(outcome, 206 if outcome["failed"] else 200)
 
 

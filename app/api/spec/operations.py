@@ -18,11 +18,11 @@ from app.keys.usage import UsageRow
 from app.monitoring.rollups import SPANS, Series
 from app.monitoring.search import LISTS
 from app.monitoring.slowness import Slowness
-from app.monitoring.status import Report
+from app.monitoring.status import StatusReport
 from app.monitoring.timeline import Step
 from app.scaling.declaration import ModelSpec
 from app.scaling.status import Overview
-from app.scaling.storage import KEPT_DECISIONS, Entry
+from app.scaling.storage import KEPT_DECISIONS, DecisionEntry
 from tasks.engine import Json
 from tasks.queue.records import FleetEvent, Status
 
@@ -186,7 +186,7 @@ GROUPS: dict[str, dict[str, Operation]] = {
         "PUT /admin/api/scaling/{model}": Operation(s.Counts, body=CountsRequest, statuses=(202,)),
         "DELETE /admin/api/scaling/{model}": Operation(s.Counts, statuses=(202,)),
         "GET /admin/api/decisions": Operation(
-            s.Listing[Entry], query={"model": str, "limit": _whole(1, KEPT_DECISIONS)}
+            s.Listing[DecisionEntry], query={"model": str, "limit": _whole(1, KEPT_DECISIONS)}
         ),
     },
     "Monitoring": {
@@ -194,7 +194,7 @@ GROUPS: dict[str, dict[str, Operation]] = {
         "GET /ready": Operation(s.Health, "Answer 200 if Redis answers and a node is healthy."),
         "GET /metrics": Operation(None, media="text/plain"),
         "GET /openapi.json": Operation(Json),
-        "GET /admin/api/status": Operation(Report),
+        "GET /admin/api/status": Operation(StatusReport),
         "GET /admin/api/series": Operation(Series, query=_SCOPE),
         "GET /admin/api/slow": Operation(Slowness, query=_SCOPE),
         "GET /admin/api/events": Operation(s.Listing[FleetEvent], query={"limit": _whole(1, 1000)}),

@@ -13,7 +13,7 @@ from app.batches.readers.source import Source, request_lines
 from app.batches.text import BadInput
 from app.cli.batching.progress import follow
 from app.cli.batching.remote import Remote
-from app.cli.batching.results import Output, Results
+from app.cli.batching.results import OutputFile, Results
 from app.cli.batching.ticket import VERSION, Ticket, read_ticket, ticket_path, write_ticket
 from app.cli.client import Client, printable
 from tasks.engine import EMBEDDINGS, Json
@@ -45,7 +45,9 @@ def say(text: str) -> None:
 
 
 class Flow:
-    def __init__(self, client: Client, source: Source, name: str, output: Output, options: Options) -> None:
+    def __init__(
+        self, client: Client, source: Source, name: str, output: OutputFile, options: Options
+    ) -> None:
         self._client, self._remote = client, Remote(client)
         self._source, self._name, self._output, self._options = source, name, output, options
         self.ticket_path: Path = ticket_path(output.path)

@@ -51,7 +51,7 @@ class Results:
         return result
 
 
-class Output:
+class OutputFile:
     """A table, or JSON lines: by the name, else as the input is."""
 
     def __init__(self, path: Path, source: Source) -> None:

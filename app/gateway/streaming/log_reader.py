@@ -10,7 +10,7 @@ import msgspec
 import redis
 
 from app.gateway.streaming.results import answer_diverged, text_expired
-from app.gateway.streaming.subscription import Hub
+from app.gateway.streaming.subscription import Subscription
 from tasks.queue.eventlog import ENDED, START, Entry, Frame, checksum, follows, read_entry
 from tasks.queue.log_pages import Pages
 from tasks.queue.records import Job, Record
@@ -33,7 +33,7 @@ class _State(Record):
     length: int
 
 
-class Follower:
+class LogReader:
     """With `live`, entries go to the client as they come, so the log must keep matching what was sent.
     Without it, they are gathered only while they are few and come in order.
 
@@ -44,7 +44,7 @@ class Follower:
 
     def __init__(
         self,
-        hub: Hub,
+        subscription: Subscription,
         job_id: str,
         client: socket.socket | None,
         *,
@@ -54,10 +54,10 @@ class Follower:
     ) -> None:
         self.offset = after
         self.done = False
-        self.store = hub.store
-        self._hub, self._live, self._client = hub, live, client
+        self.store = subscription.store
+        self._subscription, self._live, self._client = subscription, live, client
         self._owns_job = owns_job
-        self._mailbox = hub.open(job_id)
+        self._mailbox = subscription.open(job_id)
         self._last: bytes | None = None if after else START
         self._fresh: list[Entry] = []
         self._gathered_bytes: float = 0
@@ -66,12 +66,12 @@ class Follower:
         self._watcher: Any = None
 
     def begin(self, job: Job, *, read: bool) -> None:
-        """`read` is for a job that may have entries from before this follower was opened."""
+        """`read` is for a job that may have entries from before this reader was opened."""
         self.job, self._begun = job, True
         self._pages = Pages(self.store, job.id)
         if job.id != self._mailbox.name:
-            self._hub.close(self._mailbox)
-            self._mailbox = self._hub.open(job.id)
+            self._subscription.close(self._mailbox)
+            self._mailbox = self._subscription.open(job.id)
         self._mailbox.missed |= read
         self._mailbox.model = job.model
         if self._client:
@@ -98,7 +98,7 @@ class Follower:
                 self._read()
             if self.done or (self._live and self._fresh):
                 break
-            if self._hub.stopping:
+            if self._subscription.stopping:
                 text = f"The gateway is stopping. The job runs on: see /v1/jobs/{self.job.id}/events."
                 raise Refusal(503, "gateway_stopping", text, retry_after=1)
             if not mailbox.missed:
@@ -118,10 +118,12 @@ class Follower:
         if self._watcher is not None:
             self._watcher.stop()
             self._watcher.close()
-        if self._hub.close(self._mailbox) and not self.done and self._begun:
+        if self._subscription.close(self._mailbox) and not self.done and self._begun:
             # A client that has been sent away hangs up too, and will be back.
-            hung_up = self._owns_job and not self._hub.stopping and (self._gone or self._has_hung_up())
-            self._hub.unwatch(self.job.id, hung_up=hung_up)
+            hung_up = (
+                self._owns_job and not self._subscription.stopping and (self._gone or self._has_hung_up())
+            )
+            self._subscription.unwatch(self.job.id, hung_up=hung_up)
 
     def _client_stirred(self) -> None:
         # Either it has hung up or it has sent its next request early; neither needs watching further.
@@ -185,17 +187,19 @@ class Follower:
         return True
 
     def _read(self) -> None:
-        hub = self._hub
+        subscription = self._subscription
         self._mailbox.missed = False
         # From the last entry that we have, to see that it is still there.
         start = max(0, self.offset - 1)
         call = script_call(
-            "read", job=self.job.id, gateway=hub.id, streaming=self._live, linger=self._read_ended
+            "read", job=self.job.id, gateway=subscription.id, streaming=self._live, linger=self._read_ended
         )
         try:
-            if hub.store.away:
+            if subscription.store.away:
                 raise redis.ConnectionError
-            reply, *log = hub.store.execute(call, *(self._pages.commands(start) if self._live else ()))
+            reply, *log = subscription.store.execute(
+                call, *(self._pages.commands(start) if self._live else ())
+            )
         except redis.RedisError:
             self._wait_for_redis()
             return
@@ -217,7 +221,7 @@ class Follower:
             self._away_since = now
         if now - self._away_since > min(_LONGEST_OUTAGE, limit + _OUTAGE_MARGIN):
             raise Refusal(503, "redis_unavailable", "Redis has been away for too long.") from None
-        self._hub.alert_when_back()
+        self._subscription.alert_when_back()
 
     def _take_page(self, length: int, lines: list[bytes]) -> None:
         """The lines were read just after the job and its log's length, so they may go further."""

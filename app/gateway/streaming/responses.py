@@ -10,7 +10,7 @@ import redis
 from flask import Response
 
 from app.gateway.errors import JobFailed, error_body, error_event, redis_unavailable
-from app.gateway.streaming.log_reader import ClientGone, Follower
+from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.results import Result, large_data, open_result, patiently, text_expired
 from tasks.engine import CHAT, COMPLETIONS
 from tasks.queue.answers import envelope
@@ -24,71 +24,71 @@ log = get_logger(__name__)
 _STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 
-def stream_reply(follower: Follower, keepalive: float) -> Response:
+def stream_reply(reader: LogReader, keepalive: float) -> Response:
     """The status is held back for a while, so that an early failure is a real HTTP error."""
-    first = follower.wait(keepalive)
-    if not first and follower.done and follower.job.error:
-        raise JobFailed(follower.job.error)
-    return event_stream(follower, first, keepalive, numbered=False)
+    first = reader.wait(keepalive)
+    if not first and reader.done and reader.job.error:
+        raise JobFailed(reader.job.error)
+    return event_stream(reader, first, keepalive, numbered=False)
 
 
-def event_stream(follower: Follower, first: list[Entry], keepalive: float, *, numbered: bool) -> Response:
-    events = _events(follower, first, keepalive, numbered)
+def event_stream(reader: LogReader, first: list[Entry], keepalive: float, *, numbered: bool) -> Response:
+    events = _events(reader, first, keepalive, numbered)
     response = Response(events, content_type="text/event-stream; charset=utf-8", headers=_STREAM_HEADERS)
-    response.call_on_close(follower.close)
+    response.call_on_close(reader.close)
     return response
 
 
 def whole_reply(
-    follower: Follower, pad_after: float | None, keepalive: float, client: socket.socket | None
+    reader: LogReader, pad_after: float | None, keepalive: float, client: socket.socket | None
 ) -> Response:
-    follower.wait(pad_after or math.inf)
-    if follower.done:
-        follower.close()
-        return _result(follower).response()
-    padded = _padded(follower, min(keepalive, pad_after or keepalive), client)
+    reader.wait(pad_after or math.inf)
+    if reader.done:
+        reader.close()
+        return _result(reader).response()
+    padded = _padded(reader, min(keepalive, pad_after or keepalive), client)
     response = Response(padded, content_type="application/json", headers=_STREAM_HEADERS)
-    response.call_on_close(follower.close)
+    response.call_on_close(reader.close)
     return response
 
 
-def _result(follower: Follower) -> Result:
-    if follower.job.error:
-        raise JobFailed(follower.job.error)
+def _result(reader: LogReader) -> Result:
+    if reader.job.error:
+        raise JobFailed(reader.job.error)
     try:
-        return patiently(lambda: open_result(follower.store, follower.job, follower.gathered))
+        return patiently(lambda: open_result(reader.store, reader.job, reader.gathered))
     except TextGone:
         raise text_expired() from None
     except redis.RedisError:
         raise redis_unavailable() from None
 
 
-def _padded(follower: Follower, every: float, client: socket.socket | None) -> Iterator[bytes]:
+def _padded(reader: LogReader, every: float, client: socket.socket | None) -> Iterator[bytes]:
     try:
-        while not follower.done:
+        while not reader.done:
             yield b" "
-            follower.wait(every)
-        yield from _result(follower).parts
+            reader.wait(every)
+        yield from _result(reader).parts
     except ClientGone:
         return
     except Refusal as error:
         # The status has gone out as 200. Breaking the response is what makes an SDK raise.
-        yield msgspec.json.encode(error_body(follower.job.endpoint, error))
+        yield msgspec.json.encode(error_body(reader.job.endpoint, error))
         if client:
             with suppress(OSError):
                 client.shutdown(socket.SHUT_RDWR)
 
 
-def _events(follower: Follower, entries: list[Entry], keepalive: float, numbered: bool) -> Iterator[bytes]:
-    job, opening = follower.job, b""
+def _events(reader: LogReader, entries: list[Entry], keepalive: float, numbered: bool) -> Iterator[bytes]:
+    job, opening = reader.job, b""
     # After an `id:` line, the OpenAI SDK takes a comment with a blank line for an empty event.
     comment = b": keep-alive\n" if numbered else b": keep-alive\n\n"
     try:
         while True:
             if entries and not opening:  # not earlier, as an alias may move a waiting job to another model
-                opening = b"data: " + msgspec.json.encode(envelope(follower.job, chunk=True))[:-1]
+                opening = b"data: " + msgspec.json.encode(envelope(reader.job, chunk=True))[:-1]
             parts: list[bytes] = []
-            for position, entry in enumerate(entries, follower.offset - len(entries) + 1):
+            for position, entry in enumerate(entries, reader.offset - len(entries) + 1):
                 large = Large.of(entry) if entry.kind == LARGE else None
                 kind, note, data = (large.kind, large.note, b"") if large else entry
                 if kind == USAGE and not job.include_usage:
@@ -96,7 +96,7 @@ def _events(follower: Follower, entries: list[Entry], keepalive: float, numbered
                 if numbered:
                     parts.append(b"id: %d\n" % position)
                 if large:
-                    rest = large_data(follower.store, job.id, large)
+                    rest = large_data(reader.store, job.id, large)
                     data = next(rest)
                 if kind in (CHUNK, USAGE):
                     parts += (opening, b"," + data[1:] if len(data) > 2 else b"}")
@@ -107,20 +107,20 @@ def _events(follower: Follower, entries: list[Entry], keepalive: float, numbered
                     parts.clear()
                     yield from rest
                 parts.append(b"\n\n")
-            if follower.done:
-                yield b"".join(parts) + _closing(follower)
+            if reader.done:
+                yield b"".join(parts) + _closing(reader)
                 return
             yield b"".join(parts) or comment
-            entries = follower.wait(keepalive)
+            entries = reader.wait(keepalive)
     except ClientGone:
         return
     except Refusal as error:
         log.warning("stream.broken", job=job.id, code=error.code)
-        yield error_event(job.endpoint, error, follower.offset)
+        yield error_event(job.endpoint, error, reader.offset)
 
 
-def _closing(follower: Follower) -> bytes:
-    job = follower.job
+def _closing(reader: LogReader) -> bytes:
+    job = reader.job
     if job.error:
-        return error_event(job.endpoint, JobFailed(job.error), follower.offset)
+        return error_event(job.endpoint, JobFailed(job.error), reader.offset)
     return b"data: [DONE]\n\n" if job.endpoint in (CHAT, COMPLETIONS) else b""

@@ -18,7 +18,7 @@ from tasks.queue.answers import result_json
 from tasks.queue.eventlog import LARGE, START, WHOLE, Entry, Large, checksum, follows, read_entry
 from tasks.queue.log_pages import PAGE_BYTES, Pages, TextGone, piece_commands, whole_entries
 from tasks.queue.records import Job
-from tasks.redis.fair_semaphore import Turns
+from tasks.redis.fair_semaphore import FairSemaphore
 from tasks.redis.layout import PIECE
 from tasks.redis.store import OUTAGES, Store, script_call
 from tasks.runtime.errors import Refusal
@@ -32,7 +32,7 @@ _LINGER_EVERY = 0.5
 _ENTRIES_A_TURN = 500
 # Putting an answer together takes several times its log in memory, so few do it at once.
 _USUAL_LOG = 4 << 20
-_usual_logs, _long_logs = Turns(4), Turns(1)
+_usual_logs, _long_logs = FairSemaphore(4), FairSemaphore(1)
 
 
 class Result(NamedTuple):

@@ -28,7 +28,7 @@ _MAILBOX_BYTES = 128 << 10
 _MOST_OWED = 100_000
 
 
-class Hub:
+class Subscription:
     def __init__(self, store: Store, capacity: int) -> None:
         self.id = secrets.token_hex(6)
         self.store = store

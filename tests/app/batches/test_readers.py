@@ -14,7 +14,7 @@ from app.batches.readers.recipe import Recipe
 from app.batches.readers.source import Source, request_lines
 from app.batches.spreadsheet import defuse
 from app.batches.text import BadInput, numbered_lines
-from app.cli.batching.results import Output, Results, answer_of
+from app.cli.batching.results import OutputFile, Results, answer_of
 from tests.app.batches.support import jsonl, line
 
 
@@ -126,13 +126,13 @@ def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows
     for place, row in enumerate(rows, 1):
         body = {"choices": [{"message": {"content": row[2]}}]}
         first.add({"custom_id": f"row-{place}", "response": {"body": body}, "error": None})
-    Output(path, read).write(first)
+    OutputFile(path, read).write(first)
     written = path.read_bytes()
     for cells in csv.reader(io.StringIO(written.decode("utf-8-sig"), newline="")):
         assert len(cells) == 4
         assert not [cell for cell in cells if re.match(r"\s*[=@]|\s*[+-](?![\d,]+ *$)|\t", cell)]
-    Output(path, read).recall(again)
-    Output(path, read).write(again)
+    OutputFile(path, read).recall(again)
+    OutputFile(path, read).write(again)
     assert path.read_bytes() == written
 
 

@@ -10,8 +10,8 @@ import pytest
 from app.batches import files, storage
 from app.batches.imports import batch_from_upload
 from app.batches.readers.recipe import Recipe
-from app.batches.result_writer import CANCELLED, Ledger, Line, Superseded
-from app.batches.runner import LEASE, Runner
+from app.batches.result_writer import CANCELLED, Line, ResultWriter, Superseded
+from app.batches.runner import LEASE, BatchRunner
 from app.batches.settings import MOST_REQUESTS, FileSettings, RunnerSettings
 from app.batches.text import BadInput
 from app.intake.callers import ADMIN
@@ -32,7 +32,7 @@ class Rig:
 
     def runner(self, **queue):
         self.store.redis.delete(self.store.key("lease", LEASE))
-        return Runner(
+        return BatchRunner(
             Intake(self.store, QueueSettings(**queue)), RunnerSettings(batch_window=10, batch_lease=60)
         )
 
@@ -87,16 +87,16 @@ def test_each_line_has_one_result_whenever_runners_die_or_come_back(rig, seed):
             if chance.random() < 0.5:
                 jobs.cancel(rig.store, job_id)
         for held in runner._held.values() if chance.random() < 0.4 else ():
-            held.ledger._written_at = 0
+            held.writer._written_at = 0
     assert sorted(int(each["custom_id"]) for each in rig.failures()) == list(range(150))
     assert (rig.batch.status, rig.batch.failed) == ("completed", 150)
 
 
 def test_a_runner_that_was_replaced_cannot_write(rig):
     rig.start(1)
-    old, new = (Ledger(rig.store, rig.batch) for _ in range(2))
-    for ledger in (old, new):
-        ledger.add_failure(Line(0, 1, "a", "job", 1), CANCELLED)
+    old, new = (ResultWriter(rig.store, rig.batch) for _ in range(2))
+    for writer in (old, new):
+        writer.add_failure(Line(0, 1, "a", "job", 1), CANCELLED)
     new.write()
     with pytest.raises(Superseded):
         old.write()
@@ -122,10 +122,10 @@ def test_an_expired_batch_keeps_what_it_has_and_leaves_only_keys_that_expire(rig
 
 def test_a_batch_with_every_result_completes_even_if_its_runner_dies_before_it_says_so(rig):
     rig.start(1)
-    ledger = Ledger(rig.store, rig.batch)
-    ledger.write(total=1, model="sim")
-    ledger.add_failure(Line(0, 1, "a", "job", 1), CANCELLED)
-    ledger.write()
+    writer = ResultWriter(rig.store, rig.batch)
+    writer.write(total=1, model="sim")
+    writer.add_failure(Line(0, 1, "a", "job", 1), CANCELLED)
+    writer.write()
     assert storage.cancel_batch(rig.store, ADMIN, rig.id).status == "finalizing"
     rig.pass_the_deadline()
     rig.turn_until(rig.runner(), lambda: rig.batch.ended)
@@ -154,7 +154,7 @@ def test_a_keys_batches_share_one_window(rig):
 
 def test_round_trips_do_not_grow_with_the_lines_in_the_window(rig, monkeypatch):
     rig.start(100)
-    runner, trips = Runner(rig.intake, RunnerSettings(batch_lease=60)), []
+    runner, trips = BatchRunner(rig.intake, RunnerSettings(batch_lease=60)), []
     rig.turn_until(runner, lambda: len(rig.queued()) == 100)
     for job_id in rig.queued():
         # As a worker would have left it.

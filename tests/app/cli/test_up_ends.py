@@ -10,7 +10,7 @@ import requests
 
 from app.scaling.models import local_model
 from app.scaling.status import overview
-from tasks.queue.added_engines import BridgedEngine, add_engine
+from tasks.queue.added_engines import AddedEngine, add_engine
 from tasks.queue.fleet import drain_worker, forget_node
 from tasks.redis.store import OUTAGES
 from tasks.runtime.datadir import redis_socket
@@ -125,7 +125,7 @@ def test_a_drained_worker_stays_away_and_an_added_engine_gets_a_bridge(machine):
     drain_worker(machine.store, "worker-1")
     up.wait_for("worker-1 was drained")
     assert up.child("bridge") is None
-    add_engine(machine.store, BridgedEngine(url=sim.url))
+    add_engine(machine.store, AddedEngine(url=sim.url))
     assert up.chat().ok
     assert (up.child("worker-1"), machine.node("bridge").state) == (None, "ready")
 

@@ -123,7 +123,7 @@ def test_warnings_name_an_absent_clock_an_evicting_redis_and_an_ignored_decision
         store = Store(RedisSettings(redis_url=server.url))
         assert [each.kind for each in read_status(store).alarms] == ["no_clock"]
         models.declare(store, "m", ModelSpec())
-        plan = storage.Plan(decision_id=7, decided_at=store.now() / 1000 - 600, acknowledged=False)
+        plan = storage.ModelPlan(decision_id=7, decided_at=store.now() / 1000 - 600, acknowledged=False)
         store.redis.hset(storage.key(store, "plans"), "m", msgspec.json.encode(plan))
         store.redis.config_set("maxmemory-policy", "volatile-lru")
         store.redis.config_set("maxmemory", store.redis.info()["used_memory"] * 12 // 10)

@@ -9,8 +9,8 @@ from unittest import mock
 import openai
 import pytest
 
-from app.gateway.streaming.log_reader import Follower
-from app.gateway.streaming.subscription import Hub
+from app.gateway.streaming.log_reader import LogReader
+from app.gateway.streaming.subscription import Subscription
 from tasks.queue import jobs
 from tasks.queue.models import declare_model
 from tasks.runtime.errors import Refusal
@@ -116,11 +116,11 @@ def test_an_outage_is_counted_from_its_start_however_old_the_job(store):
         job = rig.job(rig.submit(kind="request"))
     with mock.patch("app.gateway.streaming.log_reader.time") as clock:
         clock.monotonic.return_value = 0
-        follower = Follower(hub := Hub(store, 1), job.id, None, live=True)
-        follower.begin(job, read=True)
+        reader = LogReader(subscription := Subscription(store, 1), job.id, None, live=True)
+        reader.begin(job, read=True)
         store.away, clock.monotonic.return_value = True, 100_000
-        assert follower.wait(0) == []
+        assert reader.wait(0) == []
         clock.monotonic.return_value += 1000
-        hub.stop()  # which has it try again
+        subscription.stop()  # which has it try again
         with pytest.raises(Refusal, match="away for too long"):
-            follower.wait(0)
+            reader.wait(0)

@@ -10,7 +10,7 @@ from app.scaling.declaration import Declaration, ModelSpec, PoolSpec
 from app.scaling.providers import Inventory, Member, Pool
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
-from app.scaling.workers import Worker
+from app.scaling.workers import PoolWorker
 from tasks.engine import CHAT
 from tasks.queue.records import BreakerRules, NodeSpec
 from tests.cluster import chat_body
@@ -42,7 +42,7 @@ class Passes:
 
     def serve(self, jobs_by_name):
         self.workers |= {
-            name: Worker(name, "host", "serving", 4, jobs) for name, jobs in jobs_by_name.items()
+            name: PoolWorker(name, "host", "serving", 4, jobs) for name, jobs in jobs_by_name.items()
         }
 
     def run(self, *counts):
@@ -54,7 +54,7 @@ class Passes:
 
     def _drain(self, name):
         self.drained.append(name)
-        self.workers[name] = Worker(name, "host", "draining", 4, self.workers[name].running)
+        self.workers[name] = PoolWorker(name, "host", "draining", 4, self.workers[name].running)
         return self.workers[name].running
 
 

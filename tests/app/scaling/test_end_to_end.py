@@ -8,7 +8,7 @@ from app.scaling.by_hand import set_counts
 from app.scaling.declaration import parse_spec
 from app.scaling.settings import EtcdSettings
 from app.scaling.status import overview
-from app.scaling.storage import Plan
+from app.scaling.storage import ModelPlan
 from tasks.runtime.errors import EXIT_SETUP
 from tests.app.scaling.heroku_api import TOKEN, HerokuApi
 from tests.app.scaling.support import join
@@ -62,7 +62,9 @@ def test_sleep_wake_grow_and_shrink_without_breaking_a_stream(cluster, etcd_serv
 
     assert cluster.run("scale", "--workers=1", "--wait=60", **etcd).stdout == "Decision 3 is carried out.\n"
     # Released while the streams still count as load, the pool would first grow again.
-    until(lambda: storage.get_all(cluster.store, "plans", Plan)["sim"].memories["mixed"].needs[-1][1] == 0)
+    until(
+        lambda: storage.get_all(cluster.store, "plans", ModelPlan)["sim"].memories["mixed"].needs[-1][1] == 0
+    )
     models.unpin(cluster.store, "sim")
     until(lambda: pool(cluster).desired == 0 and not any(worker.is_running() for worker in workers))
     assert [entry.counts["mixed"] for entry in reversed(storage.decisions(cluster.store))] == [0, 1, 2, 1, 0]

@@ -11,7 +11,7 @@ import pytest
 
 from app.scaling import handshake
 from app.scaling.etcd import EtcdBoard
-from app.scaling.handshake import BoardDown, Client, Coordinator, Decision, wait_for_any
+from app.scaling.handshake import BoardDown, Coordinator, Decision, DecisionReader, wait_for_any
 from app.scaling.redis_board import RedisBoard
 from app.scaling.settings import EtcdSettings
 from tasks.runtime.errors import SetupError
@@ -43,11 +43,11 @@ def counts(mixed=-1, prefill=-1, decode=-1):
 
 
 def test_unset_reads_as_minus_one(board, name):
-    assert Coordinator(board, name).state == Client(board, name).get() == Decision(counts(), -1, -1)
+    assert Coordinator(board, name).state == DecisionReader(board, name).get() == Decision(counts(), -1, -1)
 
 
 def test_ids_rise_from_zero_and_a_count_may_stay(board, name):
-    coordinator, client = Coordinator(board, name), Client(board, name)
+    coordinator, client = Coordinator(board, name), DecisionReader(board, name)
     assert coordinator.update({"prefill": 1, "decode": 2}) == "published"
     assert client.get() == Decision(counts(prefill=1, decode=2), 0, -1)
     client.complete(client.get())
@@ -63,7 +63,7 @@ def test_an_unacknowledged_decision_holds_up_the_next_for_a_while(board, name):
     for now[0], count in [(0, 1), (100, 2), (129, 3), (130, 4), (131, 5)]:
         outcomes.append(coordinator.update({"mixed": count}))
     assert outcomes == ["published", "skipped", "skipped", "published", "skipped"]
-    assert Client(board, name).get() == Decision(counts(mixed=4), 1, -1)
+    assert DecisionReader(board, name).get() == Decision(counts(mixed=4), 1, -1)
 
 
 def test_unreadable_values_and_unknown_keys_are_logged_once(board, name, logged):
@@ -78,9 +78,9 @@ def test_unreadable_values_and_unknown_keys_are_logged_once(board, name, logged)
     coordinator = Coordinator(board, name)
     assert coordinator.load() == Decision(counts(prefill=0), -1, 7)
     assert sorted(events) == ["handshake.unknown_key", *["handshake.unreadable_value"] * 2]
-    assert Client(board, name).get().counts == counts()
+    assert DecisionReader(board, name).get().counts == counts()
     assert coordinator.update({"prefill": 1}) == "published"
-    assert not Client(board, name).get().acknowledged
+    assert not DecisionReader(board, name).get().acknowledged
 
 
 def test_of_two_coordinators_one_gets_each_id(board, name, monkeypatch):
@@ -93,7 +93,7 @@ def test_of_two_coordinators_one_gets_each_id(board, name, monkeypatch):
 
 
 def test_waiting_for_completion_is_bounded(board, name):
-    coordinator, client = Coordinator(board, name), Client(board, name)
+    coordinator, client = Coordinator(board, name), DecisionReader(board, name)
     assert coordinator.wait_for_completion(0, 1)
     coordinator.update({"mixed": 1})
     assert not coordinator.wait_for_completion(0.001, 3)
@@ -104,7 +104,7 @@ def test_waiting_for_completion_is_bounded(board, name):
 
 
 def test_an_old_acknowledgement_does_not_undo_a_new_one(board, name):
-    coordinator, client = Coordinator(board, name, max_wait=0), Client(board, name)
+    coordinator, client = Coordinator(board, name, max_wait=0), DecisionReader(board, name)
     coordinator.update({"mixed": 1})
     old = client.get()
     coordinator.update({"mixed": 2})
@@ -114,13 +114,13 @@ def test_an_old_acknowledgement_does_not_undo_a_new_one(board, name):
 
 
 def test_wait_sees_each_decision_once(board, name):
-    coordinator, client = Coordinator(board, name), Client(board, name)
+    coordinator, client = Coordinator(board, name), DecisionReader(board, name)
     coordinator.update({"mixed": 1})
     assert client.wait(60)
     client.complete(client.get())
     assert not client.wait(0.05)
     with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(wait_for_any, [Client(board, f"{name}-other"), client], 60)
+        waiting = threads.submit(wait_for_any, [DecisionReader(board, f"{name}-other"), client], 60)
         coordinator.update({"mixed": 2})
         assert waiting.result()
 
@@ -150,7 +150,7 @@ def test_etcd_holds_dynamos_keys_from_one_transaction(etcd_server, name):
 
 def test_wait_misses_nothing_across_a_restart_and_a_compaction(tmp_path, monkeypatch):
     with EtcdServer(tmp_path) as etcd, etcd_board(etcd.url) as ours, etcd_board(etcd.url) as theirs:
-        client, watch, calls = Client(ours, "n"), ours.watch, []
+        client, watch, calls = DecisionReader(ours, "n"), ours.watch, []
 
         def late_watch(revisions, timeout):
             calls.append(revisions)

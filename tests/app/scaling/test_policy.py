@@ -5,13 +5,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from app.scaling.gpu_shares import Claim, share
-from app.scaling.load import Counters, Gauge, Load, Reading, observe
-from app.scaling.policy import Limits, Memory, Supply, plan
+from app.scaling.gpu_shares import GpuRequest, share
+from app.scaling.load import CounterReading, Counters, Gauge, Load, observe
+from app.scaling.policy import Memory, PoolLimits, Supply, plan
 from bench.planner import planned, replay
 from bench.planner_sim import Fleet, Hardware
 
-LIMITS = Limits(max=100, scale_down_delay=30, idle_timeout=60, start_deadline=100)
+LIMITS = PoolLimits(max=100, scale_down_delay=30, idle_timeout=60, start_deadline=100)
 # Each request holds a slot for 0.1 s of prefill and 4 s of decode.
 STEADY = Load(
     measured=True,
@@ -45,7 +45,7 @@ class Pool:
             total = self.counters.arrivals + rate
             self.counters = Counters(total, total, total * 1000, total * 200, total * 0.1, total * 4)
             running = min(4 * self.ready, 4 * rate + backlog)
-            reading = Reading(None if missing else self.counters, backlog, 0, running)
+            reading = CounterReading(None if missing else self.counters, backlog, 0, running)
             self.gauge = observe(self.now, reading, self.gauge, 10)
             supply = Supply(self.desired, self.ready, 4 * self.ready, running)
             self.advice, self.memory = plan(self.now, self.limits, supply, self.gauge.load, self.memory)
@@ -123,14 +123,14 @@ def test_silence_scales_down_and_missing_data_holds():
 
 
 def test_counters_that_were_reset_are_missing_data():
-    gauge = observe(0, Reading(Counters(arrivals=50)), Gauge(), 10)
-    assert observe(1, Reading(Counters(arrivals=60)), gauge, 10).load.rate == pytest.approx(10)
-    assert not observe(1, Reading(Counters(arrivals=3)), gauge, 10).load.measured
+    gauge = observe(0, CounterReading(Counters(arrivals=50)), Gauge(), 10)
+    assert observe(1, CounterReading(Counters(arrivals=60)), gauge, 10).load.rate == pytest.approx(10)
+    assert not observe(1, CounterReading(Counters(arrivals=3)), gauge, 10).load.measured
 
 
 def test_a_job_that_has_just_left_the_queue_is_not_silence():
-    gauge = observe(0, Reading(Counters(), backlog=1), Gauge(), 10)
-    assert observe(5, Reading(Counters()), gauge, 10).load.active_at == 5
+    gauge = observe(0, CounterReading(Counters(), backlog=1), Gauge(), 10)
+    assert observe(5, CounterReading(Counters()), gauge, 10).load.active_at == 5
 
 
 def test_only_a_live_job_wakes_a_model():
@@ -167,7 +167,7 @@ def test_a_replayed_swell_is_served_on_far_less_than_a_fixed_fleet():
 
 
 def claim(model, count, held=0, live=True, floor=0, gpus=1, need=None):
-    return Claim(model, gpus, floor, count if need is None else need, count, held, live)
+    return GpuRequest(model, gpus, floor, count if need is None else need, count, held, live)
 
 
 @pytest.mark.parametrize(
@@ -193,7 +193,7 @@ small = st.integers(0, 5)
 
 @settings(deadline=None, max_examples=50, suppress_health_check=[HealthCheck.too_slow])
 @given(
-    st.lists(st.builds(Claim, st.sampled_from("abc"), *[small] * 5, st.booleans()), max_size=6),
+    st.lists(st.builds(GpuRequest, st.sampled_from("abc"), *[small] * 5, st.booleans()), max_size=6),
     st.integers(0, 30),
 )
 def test_the_budget_is_never_exceeded(claims, budget):

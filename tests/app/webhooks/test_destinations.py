@@ -10,7 +10,7 @@ import pytest
 
 from app.webhooks.delivery import backoff
 from app.webhooks.destinations import check_url, is_allowed
-from app.webhooks.sending import Forbidden, Undelivered, post
+from app.webhooks.sending import ForbiddenDestination, Undelivered, post
 from app.webhooks.settings import DestinationSettings, WebhookSettings
 from tasks.runtime.errors import Refusal, SetupError
 
@@ -56,7 +56,7 @@ def test_a_url_that_can_be_seen_to_be_bad_is_refused_at_once(url):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "2130706433", "0x7f.1"])
 def test_the_check_is_of_the_address_that_would_be_dialled(receiver, host):
-    with pytest.raises(Forbidden):
+    with pytest.raises(ForbiddenDestination):
         post(receiver.url.replace("127.0.0.1", host), b"{}", {}, [], 30)
     assert post(receiver.url.replace("127.0.0.1", host), b"{}", {}, LOOPBACK, 30) == 200
     assert receiver.connections == 1

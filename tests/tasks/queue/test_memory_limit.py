@@ -7,7 +7,7 @@ import pytest
 
 from tasks.engine import CHAT, EMBEDDINGS
 from tasks.queue import jobs
-from tasks.queue.memory_limit import Budget
+from tasks.queue.memory_limit import MemoryLimit
 from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal
 from tasks.runtime.settings import RedisSettings
@@ -112,7 +112,7 @@ def test_summaries_give_way_to_new_work(rig, server):
 
 
 def test_work_is_not_refused_on_a_guess_at_what_was_admitted_since_the_last_reading(store):
-    budget, execute = Budget(store), store.execute
+    budget, execute = MemoryLimit(store), store.execute
     reading = [b"used_memory:70000\nmaxmemory:100000", None]
     with mock.patch.object(
         store, "execute", lambda *all: reading if all[0] == ("INFO", "memory") else execute(*all)

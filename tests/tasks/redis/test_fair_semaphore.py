@@ -1,11 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
 
-from tasks.redis.fair_semaphore import Turns
+from tasks.redis.fair_semaphore import FairSemaphore
 from tests.support import until
 
 
 def test_a_caller_that_comes_straight_back_goes_behind_the_waiters():
-    turns, order = Turns(1), []
+    turns, order = FairSemaphore(1), []
 
     def take(name):
         with turns:

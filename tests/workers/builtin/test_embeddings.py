@@ -11,7 +11,7 @@ from tasks.engine import CHAT, EMBEDDINGS
 from tasks.runtime.errors import Refusal, SetupError
 from tests.workers.builtin.support import EMBEDDER
 from tests.workers.builtin.tiny import byte_tokenizer, load
-from workers.builtin.server import Request
+from workers.builtin.server import EngineRequest
 
 TEXTS = [
     "A cat sits on the mat.",
@@ -26,7 +26,7 @@ def embedder():
 
 
 def embed(service, path=EMBEDDINGS, **body):
-    return service.answer(Request(path, body, {}, lambda: None))
+    return service.answer(EngineRequest(path, body, {}, lambda: None))
 
 
 def vectors(answer):

@@ -5,7 +5,7 @@ import pytest
 from tasks.runtime.errors import Refusal
 from tests.workers.builtin.support import call
 from tests.workers.builtin.tiny import BLOCK_BYTES, Local, load, prompt_of
-from workers.builtin.server import Request
+from workers.builtin.server import EngineRequest
 
 
 def cached(local, prompt):
@@ -76,7 +76,7 @@ def test_closing_a_stream_frees_its_running_and_waiting_choices(tiny_model):
     job = call(prompt=[prompt_of(90, 1), prompt_of(90, 2)], max_tokens=50, ignore_eos=True)
     # With no thread of its own, the engine takes a step only when this one waits for a token.
     step = service._scheduler.step
-    chunks = service.answer(Request(job.endpoint, job.body, {}, step))
+    chunks = service.answer(EngineRequest(job.endpoint, job.body, {}, step))
     next(chunks)
     assert [service.load()[name] for name in ("running", "waiting")] == [1, 1]
     chunks.close()

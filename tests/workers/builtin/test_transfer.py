@@ -9,7 +9,7 @@ from tests.workers.builtin.support import SECRET, hear
 from tests.workers.builtin.tiny import BLOCK_BYTES, Local, prompt_of, save_model
 from workers.builtin import kv_file
 from workers.builtin.settings import BuiltinSettings
-from workers.builtin.transfer import Outbox, collect
+from workers.builtin.transfer import PendingTransfers, collect
 
 TCP = {"kv_port": 0, "kv_host": "127.0.0.1", "kv_secret": SECRET}
 BODY = {"prompt": prompt_of(50), "max_tokens": 20, "ignore_eos": True}
@@ -92,7 +92,7 @@ def test_a_cache_of_other_weights_or_another_prompt_or_format_is_refused(
 
 
 def test_a_file_that_is_not_safetensors_is_refused(decode):
-    ticket = Outbox(BuiltinSettings(), 100).deposit(b"\x80\x04not safetensors")
+    ticket = PendingTransfers(BuiltinSettings(), 100).deposit(b"\x80\x04not safetensors")
     with pytest.raises(Refusal, match="damaged"):
         decode.ask({"handoff": {"protocol": "ipc", "ticket": ticket}}, **BODY)
 
@@ -105,14 +105,14 @@ def fetch(protocol, ticket, secret=SECRET):
 @pytest.mark.parametrize("protocol", ["ipc", "tcp"])
 def test_a_ticket_is_good_once(protocol):
     content = os.urandom(2_500_000)
-    ticket = Outbox(BuiltinSettings(**TCP), 100).deposit(content)
+    ticket = PendingTransfers(BuiltinSettings(**TCP), 100).deposit(content)
     assert fetch(protocol, ticket) == content
     with pytest.raises(Refusal, match="used already"):
         fetch(protocol, ticket)
 
 
 def test_a_wrong_secret_or_a_stray_client_gets_nothing_and_spoils_nothing():
-    ticket = Outbox(BuiltinSettings(**TCP), 100).deposit(b"cache")
+    ticket = PendingTransfers(BuiltinSettings(**TCP), 100).deposit(b"cache")
     with pytest.raises(Refusal, match="different --kv-secret"):
         fetch("tcp", ticket, "another secret altogether")
     with socket.create_connection(tuple(ticket["tcp"])) as stray:
@@ -121,7 +121,7 @@ def test_a_wrong_secret_or_a_stray_client_gets_nothing_and_spoils_nothing():
 
 
 def test_a_transfer_that_does_not_match_its_mac_is_refused():
-    ticket = Outbox(BuiltinSettings(**TCP), 100).deposit(b"cache")
+    ticket = PendingTransfers(BuiltinSettings(**TCP), 100).deposit(b"cache")
     with pytest.raises(Refusal, match="changed on the way"):
         fetch("tcp", ticket | {"bytes": 4})
 
@@ -138,17 +138,17 @@ def test_tcp_is_off_unless_asked_for(tiny_model, prefill, decode):
 
 def test_a_busy_port_is_one_sentence():
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(SetupError, match="already in use"):
-        Outbox(BuiltinSettings(**TCP | {"kv_port": taken.getsockname()[1]}), 100)
+        PendingTransfers(BuiltinSettings(**TCP | {"kv_port": taken.getsockname()[1]}), 100)
 
 
 def test_uncollected_tickets_expire_and_are_bounded():
-    brief = Outbox(BuiltinSettings(kv_ticket_ttl=0.05), 100)
+    brief = PendingTransfers(BuiltinSettings(kv_ticket_ttl=0.05), 100)
     ticket = brief.deposit(b"cache")
     until(lambda: len(brief) == 0)
     with pytest.raises(Refusal, match="expired"):
         fetch("ipc", ticket)
 
-    small = Outbox(BuiltinSettings(), 100)
+    small = PendingTransfers(BuiltinSettings(), 100)
     tickets = [small.deposit(bytes([number]) * 60) for number in range(5)]
     assert len(small) == 2
     assert fetch("ipc", tickets[-1]) == b"\4" * 60

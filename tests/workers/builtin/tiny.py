@@ -9,7 +9,7 @@ import transformers
 from tasks.engine import Output
 from tests.workers.builtin.support import call, hear
 from workers.builtin.model_files import ModelFiles
-from workers.builtin.server import Request
+from workers.builtin.server import EngineRequest
 from workers.builtin.settings import BuiltinSettings
 from workers.builtin.startup import start
 
@@ -103,7 +103,7 @@ class Local:
 
     def ask(self, orders=None, **body):
         job = call(**body)
-        return self.service.answer(Request(job.endpoint, job.body, orders or {}, lambda: None))
+        return self.service.answer(EngineRequest(job.endpoint, job.body, orders or {}, lambda: None))
 
     def whole(self, orders=None, **body):
         return self.ask(orders, stream=False, **body)

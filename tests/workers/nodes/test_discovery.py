@@ -5,7 +5,7 @@ import gevent.event
 import pytest
 
 from tasks.engine import Fault, Unreachable
-from tasks.queue.added_engines import BridgedEngine
+from tasks.queue.added_engines import AddedEngine
 from workers.nodes import engine_monitor
 from workers.nodes.describe import Placement
 from workers.settings import WorkerSettings
@@ -30,8 +30,8 @@ def test_failed_discovery_warns_unless_the_workers_own_engine_is_starting(
 
     asked = gevent.event.Event()
     monkeypatch.setattr(engine_monitor, "log", log := mock.Mock())
-    engine, placement = mock.Mock(discover=discover), Placement(BridgedEngine(url=url), "a", "a")
-    with closing(engine_monitor.HostedEngine(engine, placement, WorkerSettings(), lambda: None)) as subject:
+    engine, placement = mock.Mock(discover=discover), Placement(AddedEngine(url=url), "a", "a")
+    with closing(engine_monitor.EngineMonitor(engine, placement, WorkerSettings(), lambda: None)) as subject:
         subject.revivals = revivals
         assert asked.wait(60)
     assert [(name, *args, fields["reason"]) for name, args, fields in log.method_calls] == [

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable
 
 
-class Answer:
+class AnswerDecoder:
     """Holds back what may still become a stop string, and the ids that go with it."""
 
     def __init__(self, decode: Callable[[int], str], stops: list[str]) -> None:

@@ -36,7 +36,7 @@ from tasks.engine import (
 from tasks.runtime.errors import SetupError
 from workers.engines import chunks, failures, sglang_info
 from workers.engines.sglang_grpc import request
-from workers.engines.sglang_grpc.answer import Answer
+from workers.engines.sglang_grpc.answer import AnswerDecoder
 from workers.engines.sglang_grpc.tokenizer import MAX_FILE, ChatTokenizer, named_files, zipped_files
 from workers.engines.transport import CONTROL_TIMEOUT, MAX_BODY, parse_json
 
@@ -201,7 +201,7 @@ class GrpcEngine:
         decode = self._ready_tokenizer(call).decoder(
             prompt, call.body.get("skip_special_tokens") is not False
         )
-        answer = Answer(decode, request.stop_strings(call.body))
+        answer = AnswerDecoder(decode, request.stop_strings(call.body))
         if made and call.resume:
             answer.replay(made, call.resume.text)
         writer = chunks.ChunkWriter(call, int(time.time()))
