@@ -7,18 +7,19 @@ import signal
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
 
 import dramatiq
 
-from app.background.settings import CHORE_SETTINGS
 from app.batches.runner import BatchRunner
+from app.batches.settings import RunnerSettings
 from app.intake.intake import Intake
+from app.intake.settings import QueueSettings
 from app.webhooks.delivery import Deliverer
+from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings
 from tasks.broker import CHORE_QUEUE, chore_broker
 from tasks.redis.store import OUTAGES, Store
 from tasks.runtime.logs import configure_logs, get_logger
-from tasks.runtime.settings import load
+from tasks.runtime.settings import LogSettings, RedisSettings, load
 
 log = get_logger(__name__)
 
@@ -34,20 +35,19 @@ def main() -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: os.write(doorbell, b"."))
     threading.Thread(target=_await_end, args=(stop, signalled), daemon=True).start()
-    settings: dict[str, Any] = {name: load(cls) for name, cls in CHORE_SETTINGS.items()}
-    configure_logs(settings["logs"])
-    store, chores = Store(settings["redis"]), settings["chores"]
+    configure_logs(load(LogSettings))
+    store, chores = Store(load(RedisSettings)), load(ChoreSettings)
 
     # The clock rescues lost chores (lua/verbs/resend_chores.lua), so Dramatiq's maintenance is off.
     broker = chore_broker(store, maintenance_chance=0)
-    courier = Deliverer(store, settings["webhooks"], settings["destinations"], chores)
+    courier = Deliverer(store, load(WebhookSettings), load(DestinationSettings), chores)
     for chore in (courier.deliver_job_webhook, courier.deliver_batch_webhook, courier.redeliver_webhook):
         dramatiq.actor(broker=broker, queue_name=CHORE_QUEUE, max_retries=0)(_patient(chore))
     worker = dramatiq.Worker(broker, worker_threads=chores.chore_threads, worker_timeout=_POLL_MS)
     worker.start()
     log.info("chores.started", pid=os.getpid())
 
-    BatchRunner(Intake(store, settings["queue"]), settings["runner"]).run(stop)
+    BatchRunner(Intake(store, load(QueueSettings)), load(RunnerSettings)).run(stop)
     worker.stop()
 
 

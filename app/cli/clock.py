@@ -2,9 +2,8 @@ from typing import Any
 
 import click
 
-from app.background.settings import CHORE_SETTINGS
 from app.cli.options import with_settings
-from app.clock.settings import ClockSettings
+from app.clock.settings import CHORE_SETTINGS, ClockSettings
 from app.scaling.settings import PlannerSettings
 from tasks.runtime.logs import configure_logs
 from tasks.runtime.settings import LogSettings, RedisSettings

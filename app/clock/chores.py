@@ -9,8 +9,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from app.background.settings import CHORE_SETTINGS, ChoreSettings
 from app.clock.duty import Duty
+from app.clock.settings import CHORE_SETTINGS
+from app.webhooks.settings import ChoreSettings
 from tasks.redis.store import Store, ms
 from tasks.runtime.children import python_command
 from tasks.runtime.logs import get_logger

@@ -1,6 +1,20 @@
 from dataclasses import dataclass
 
-from tasks.runtime.settings import setting
+from app.batches.settings import RunnerSettings
+from app.intake.settings import QueueSettings
+from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings
+from tasks.runtime.settings import LogSettings, RedisSettings, setting
+
+# What a clock hands on to its child process, app.background.
+CHORE_SETTINGS: dict[str, type] = {
+    "chores": ChoreSettings,
+    "runner": RunnerSettings,
+    "webhooks": WebhookSettings,
+    "destinations": DestinationSettings,
+    "queue": QueueSettings,
+    "redis": RedisSettings,
+    "logs": LogSettings,
+}
 
 
 @dataclass(frozen=True)

@@ -8,12 +8,11 @@ from datetime import UTC, datetime
 import msgspec
 from standardwebhooks import Webhook
 
-from app.background.settings import ChoreSettings
 from app.batches.storage import get_batch
 from app.batches.views import batch_view
 from app.intake.callers import ADMIN
 from app.webhooks.sending import ForbiddenDestination, Undelivered, post
-from app.webhooks.settings import DestinationSettings, WebhookSettings
+from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings
 from app.webhooks.storage import Event, EventStatus, secret_of
 from tasks.engine import Json
 from tasks.queue.jobs import get_job

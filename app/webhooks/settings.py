@@ -32,3 +32,9 @@ class WebhookSettings:
     webhook_backoff: float = setting(
         5.0, "Seconds before the second delivery; each wait triples.", least=0.01
     )
+
+
+@dataclass(frozen=True)
+class ChoreSettings:
+    chore_threads: int = setting(16, "Webhooks that one clock delivers at once.", least=1, most=256)
+    chore_timeout: float = setting(30.0, "Seconds after which an unfinished chore counts as lost.", least=0.1)
