@@ -5,10 +5,11 @@ from contextlib import suppress
 import msgspec
 from flask import Response
 
-from app.gateway.errors import JobFailed, json_response, openai_error
+from app.gateway.errors import json_response
 from app.gateway.streaming.results import open_result
 from app.webhooks.storage import webhook_view
 from tasks.engine import Json
+from tasks.queue.failures import JobFailed, openai_error
 from tasks.queue.jobs import waiting_place
 from tasks.queue.log_pages import TextGone
 from tasks.queue.records import Attempt, Job

@@ -12,11 +12,11 @@ import msgspec
 from app.batches.files import CHUNK_BYTES, compress
 from app.batches.listing import INDEX_LIFE
 from app.batches.records import Batch, BatchStatus, Problem
-from app.gateway.errors import JobFailed, openai_error
 from tasks.engine import Json
 from tasks.queue import jobs
 from tasks.queue.answers import result_json
 from tasks.queue.eventlog import Entry
+from tasks.queue.failures import JobFailed, openai_error
 from tasks.queue.records import Failure, Job, Usage
 from tasks.redis.store import Store, result_of, script_call
 

@@ -8,38 +8,21 @@ from flask import Flask, Response, request
 from werkzeug.exceptions import HTTPException
 
 from tasks.engine import MESSAGES, RESPONSES, Json
+from tasks.queue.failures import OPENAI_TYPES, openai_error
 from tasks.queue.memory_limit import redis_full
-from tasks.queue.records import Failure
 from tasks.runtime.errors import Refusal, SetupError
 from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
 
-_OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_ANTHROPIC_TYPES = _OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
+_ANTHROPIC_TYPES = OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 503: "overloaded_error"}
 # The SDKs would repeat these by their status, and run a job again that is known to fail.
 _FINAL = frozenset(("attempts_exhausted", "job_expired"))
 _WORKER_ROUTES = ("/workers", "/add_worker", "/remove_worker", "/list_workers", "/get_loads", "/flush_cache")
 
 
-class JobFailed(Refusal):
-    def __init__(self, failure: Failure) -> None:
-        retry_after = 1 if failure.status == 503 else None
-        super().__init__(failure.status, failure.code, failure.message, retry_after=retry_after)
-        self.relayed: Json = msgspec.json.decode(failure.detail or "{}")
-
-
 def redis_unavailable() -> Refusal:
     return Refusal(503, "redis_unavailable", "Redis is not answering. Try again shortly.", retry_after=1)
-
-
-def openai_error(error: Refusal) -> Json:
-    kind = _OPENAI_TYPES.get(error.status, "invalid_request_error" if error.status < 500 else "server_error")
-    own = {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    relayed = error.relayed if isinstance(error, JobFailed) else {}
-    merged = own | relayed | {"message": error.message}
-    # vLLM and SGLang put the status there, where the SDKs expect a string.
-    return merged | {"code": merged["code"] if isinstance(merged["code"], str | None) else error.code}
 
 
 def error_body(path: str, error: Refusal) -> Json:

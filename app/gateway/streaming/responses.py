@@ -9,12 +9,13 @@ import msgspec
 import redis
 from flask import Response
 
-from app.gateway.errors import JobFailed, error_body, error_event, redis_unavailable
+from app.gateway.errors import error_body, error_event, redis_unavailable
 from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.results import Result, large_data, open_result, patiently, text_expired
 from tasks.engine import CHAT, COMPLETIONS
 from tasks.queue.answers import envelope
 from tasks.queue.eventlog import CHUNK, LARGE, NAMED, USAGE, Entry, Large
+from tasks.queue.failures import JobFailed
 from tasks.queue.log_pages import TextGone
 from tasks.runtime.errors import Refusal
 from tasks.runtime.logs import get_logger
