@@ -11,6 +11,8 @@ from tasks.runtime.settings import RedisSettings
 from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
 
+SLOW = ("tests/system/", "tests/app/cli/", "tests/workers/builtin/", "tests/tasks/lua/test_machine.py")
+
 
 def pytest_configure():
     # On SIGTERM, fixtures still end their processes. A shell's `&` ignores SIGINT, and children that
@@ -18,7 +20,19 @@ def pytest_configure():
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.default_int_handler)
     # Whatever its seed, Hypothesis also draws the constants of whichever modules earlier tests imported.
-    providers._get_local_constants = lambda: providers.Constants()
+    # It has no public switch for that, so it is pinned, and this line fails if the name goes.
+    pytest.MonkeyPatch().setattr(providers, "_get_local_constants", providers.Constants)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks what `bin/test --quick` runs."""
+    for item in items:
+        starts_inferq = {"cluster", "shared_cluster"} & set(item.fixturenames) or hasattr(
+            item.module, "Cluster"
+        )
+        if not (starts_inferq or item.nodeid.startswith(SLOW) or item.get_closest_marker("optin")):
+            item.add_marker("quick")
 
 
 def own_namespace(server):

@@ -36,6 +36,7 @@ class Clone:
         script(self.path / "python3", PYTHON)
         script(self.path / "etcd", "")
         script(self.path / "chromium", "")
+        script(self.path / "luacheck", 'echo "luacheck $*" >>"$CALLS"')
 
     def run(self, name, *args, status=0, **env):
         calls = self.folder / "calls"
@@ -97,8 +98,11 @@ def test_test_runs_every_check_or_only_the_tests_asked_for(clone):
         "ruff format --check",
         "mypy",
         "lint-imports",
+        "luacheck -q tasks/lua",
         "pytest -n 3 --dist loadfile",
     ]
+    quick = clone.run("test", "--quick")
+    assert (quick[0], quick[-1]) == ("ruff check", "pytest -n 3 --dist loadfile -m quick")
     assert clone.run("up") == ["inferq up --yes"]
     assert clone.run("test", "-k", "doctor") == ["pytest -k doctor"]
 

@@ -147,8 +147,9 @@ def test_a_warm_node_gets_no_job_of_a_model_that_it_dropped(rig):
     rig.node("a")
     rig.run_one(document("x"))
     rig.node("a", models=["other"])
+    rig.node("b")
     job = rig.submit(document("x"))
-    assert rig.where(job) is None
+    assert rig.where(job) == "b"
     jobs.cancel(rig.store, job)
 
 

@@ -85,13 +85,23 @@ def test_an_answer_that_outgrows_its_reserve_counts_while_it_runs(rig, server):
         rig.submit(kind="request", owner="verbose")
 
 
-def test_stored_results_count_until_they_expire(rig):
-    rig.configure(job_retention=2)
+def fill_with_ended_jobs(rig):
     rig.node("a")
     for job in fill(rig, text="x" * 50_000)[0]:
         jobs.cancel(rig.store, job)
-    fill(rig, text="x" * 50_000)
-    until(lambda: not rig.redis.exists(rig.store.key("kept")))
+
+
+def test_stored_results_count(rig):
+    fill_with_ended_jobs(rig)
+    assert len(fill(rig, text="x" * 50_000)[0]) < 10
+
+
+def test_stored_results_make_room_when_they_expire(rig):
+    rig.configure(job_retention=1)
+    fill_with_ended_jobs(rig)
+    until(
+        lambda: not rig.redis.exists(rig.store.key("kept")) and not rig.redis.keys(rig.store.key("body", "*"))
+    )
     rig.configure()
     assert len(fill(rig, text="x" * 50_000)[0]) > 20
 

@@ -107,7 +107,7 @@ function slots.claim(ctx, job, node_id)
   local attempt = job.attempt
   if attempt.node == node_id then
     attempt.claimed = attempt.claimed or ctx.now
-    if text.log_length(ctx, job) == 0 then job.weights = pools.weights_of(records.node(ctx, node_id), job.model) end
+    if not text.has_log(ctx, job) then job.weights = pools.weights_of(records.node(ctx, node_id), job.model) end
   else
     attempt.prefill_claimed = attempt.prefill_claimed or ctx.now
   end

@@ -17,6 +17,10 @@ function text.log_key(ctx, job)
   return ctx.prefix .. 'log:' .. job.id
 end
 
+function text.has_log(ctx, job)
+  return ctx.call('EXISTS', text.log_key(ctx, job)) == 1
+end
+
 -- Of a log that has not been packed.
 function text.log_length(ctx, job)
   return ctx.call('LLEN', text.log_key(ctx, job))
