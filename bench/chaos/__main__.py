@@ -20,6 +20,7 @@ def main():
     parser.add_argument("--seed", type=int, help="fixes the requests and the order of the faults")
     parser.add_argument("--clients", type=int, help="streams open at once")
     parser.add_argument("--split", choices=("vllm", "sglang"), help="run prefill and decode on this stand-in")
+    parser.add_argument("--hurried", action="store_true", help="cut the stall and drain timeouts to seconds")
     parser.add_argument("--round-trip", type=float, help="seconds between the workers and Redis, and back")
     parser.add_argument("--fault-every", type=float, help="mean seconds between faults, two at most at once")
     parser.add_argument("--longest-freeze", type=float, help="most seconds between SIGSTOP and SIGCONT")

@@ -13,7 +13,8 @@ import requests
 from tests.support import until
 
 SLOTS = 32
-SETTINGS = {"stall_timeout": 4, "first_token_timeout": 8, "drain_timeout": 0.3, "web_drain_timeout": 1}
+# With these, freezes end in stalls and drains in hand-overs, which the defaults would wait out.
+HURRIED = {"stall_timeout": 4, "first_token_timeout": 8, "drain_timeout": 0.3, "web_drain_timeout": 1}
 
 
 @dataclass(frozen=True)

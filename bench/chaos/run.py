@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from bench.chaos.client import Failed, Stream
-from bench.chaos.fleet import SETTINGS, Fleet
+from bench.chaos.fleet import HURRIED, Fleet
 from tasks.queue import jobs, stats
 from tasks.runtime.settings import RedisSettings
 from tests.cluster import Cluster
@@ -29,9 +29,10 @@ class Plan:
     seed: int = 1
     clients: int = 96
     split: str | None = None
+    hurried: bool = False
     round_trip: float = 0.0
     fault_every: float = 2.0
-    # Freezes fall on both sides of the 3 s after which a node loses its jobs, and of the stall deadline.
+    # Freezes fall on both sides of the 3 s after which a node loses its jobs, and of a hurried stall.
     longest_freeze: float = 6.0
     token_delay: float = 0.05
     patience: float = 120.0
@@ -43,7 +44,8 @@ class Outcome:
     verdicts: Counter = field(default_factory=Counter)
     faults: Counter = field(default_factory=Counter)
     detours: Counter = field(default_factory=Counter)
-    interruptions: Counter = field(default_factory=Counter)
+    interruptions: int = 0
+    causes: Counter = field(default_factory=Counter)  # of those that the history still has
     problems: list = field(default_factory=list)
     seconds: float = 0.0
 
@@ -54,13 +56,7 @@ def run(plan, folder):
         server = stack.enter_context(RedisServer(folder, *_PERSISTENCE))
         far = plan.round_trip and stack.enter_context(Proxy(server.port, plan.round_trip))
         settings = RedisSettings(redis_url=server.url)
-        # Jobs are kept for as long as a client may come back for them, and for the inspection.
-        kept = {
-            "request_retention": plan.patience,
-            "gateway_grace": plan.patience,
-            "history": 10 * plan.streams,
-        }
-        cluster = stack.enter_context(Cluster(settings, folder, **kept, **SETTINGS))
+        cluster = stack.enter_context(Cluster(settings, folder, **(HURRIED if plan.hurried else {})))
         fleet = Fleet(cluster, server, far.redis_url if far else server.url, plan.split, plan.token_delay)
         began, done = time.monotonic(), threading.Event()
         with ThreadPoolExecutor(1) as saboteur:
@@ -132,6 +128,7 @@ def _inspect(plan, cluster, fleet, outcome):
         "slots held": (sum(node.running for node in cluster.nodes()), 0),
     }
     outcome.problems += [f"{name}: {got}, not {due}" for name, (got, due) in books.items() if got != due]
+    outcome.interruptions = counts["interruptions"]
     for name in ("recent", "slow"):
         for job in jobs.history(cluster.store, name, plan.streams):
-            outcome.interruptions.update(attempt.outcome for attempt in job.attempts[:-1])
+            outcome.causes.update(attempt.outcome for attempt in job.attempts[:-1])

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from bench.chaos.client import Stream
-from bench.chaos.fleet import SETTINGS, Fleet
+from bench.chaos.fleet import HURRIED, Fleet
 from bench.chaos.run import Plan, run
 from tasks.queue import stats
 from tests.cluster import Cluster
@@ -16,7 +16,7 @@ from tests.cluster import Cluster
 
 @pytest.mark.parametrize(("split", "streams"), [(None, 200), ("vllm", 100)])
 def test_a_short_chaos_run(tmp_path, split, streams):
-    plan = Plan(streams=streams, split=split, clients=32, fault_every=0.3, longest_freeze=1.0, seed=5)
+    plan = Plan(streams, 5, clients=32, split=split, hurried=True, fault_every=0.3, longest_freeze=1.0)
     outcome = run(plan, tmp_path)
     assert (outcome.problems, outcome.verdicts) == ([], {"exact": streams})
     assert outcome.faults
@@ -24,7 +24,7 @@ def test_a_short_chaos_run(tmp_path, split, streams):
 
 def test_a_rolling_restart_under_load_fails_no_job(redis_server, redis_settings, tmp_path):
     numbers, restarted = itertools.count(), threading.Event()
-    with Cluster(redis_settings, tmp_path, **SETTINGS) as cluster, ThreadPoolExecutor(12) as pool:
+    with Cluster(redis_settings, tmp_path, **HURRIED) as cluster, ThreadPoolExecutor(12) as pool:
         fleet = Fleet(cluster, redis_server, redis_server.url, split=None, token_delay=0.05)
 
         def client():
