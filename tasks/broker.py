@@ -9,7 +9,7 @@ from typing import Any, cast
 import redis
 from dramatiq import Broker, Consumer, Message, MessageProxy
 from dramatiq.brokers.redis import RedisBroker
-from dramatiq.middleware import CurrentMessage, Retries
+from dramatiq.middleware import Retries
 
 from tasks.redis.store import OUTAGES, Store
 
@@ -93,24 +93,35 @@ class _BlockingConsumer(Consumer):
         self._connection.disconnect()
 
 
-class _ChoreBroker(RedisBroker):
-    def do_fetch(self, *args: Any) -> Any:
+class ChoreBroker(RedisBroker):
+    """`add_chore` in lua/lib/messages.lua enqueues on its CHORE_QUEUE too.
+
+    The clock rescues lost messages (lua/verbs/resend_chores.lua), so Dramatiq's maintenance is off.
+    """
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(  # type: ignore[no-untyped-call]
+            client=store.redis, namespace=store.key("dramatiq"), middleware=[Retries()], maintenance_chance=0
+        )
+        # A webhook is part of work that was accepted, so a full Redis must hand it out too.
+        source = cast(bytes, self.scripts["dispatch"].script).decode()
+        self._script = store.redis.register_script(f"#!lua flags=allow-oom\n{source}")
+        self.scripts["dispatch"] = cast(Any, self._run_script)
+
+    def enqueue(self, message: Message[Any], *, delay: int | None = None) -> Message[Any]:
+        """Waits an outage out, because Dramatiq drops a message whose retry it could not enqueue."""
+        while True:
+            try:
+                return super().enqueue(message, delay=delay)
+            except redis.ConnectionError:
+                time.sleep(_RECONNECT_SECONDS)
+
+    def _run_script(self, keys: list[str], args: list[Any]) -> Any:
         try:
-            return self._dispatch("fetch")(*args)  # type: ignore[no-untyped-call]
+            return self._script(keys, args)
         except OUTAGES as error:
+            if args[0] == "fetch":
+                # The consumer now forgets what it held. The old id falls silent, so the clock rescues that.
+                self.broker_id = secrets.token_hex(16)
             # The only kind of outage that Dramatiq's consumer does not take for a crash.
             raise redis.ConnectionError(str(error)) from None
-
-
-def chore_broker(store: Store, **options: Any) -> RedisBroker:
-    """`add_chore` in lua/lib/messages.lua enqueues on this broker's CHORE_QUEUE too."""
-    broker = _ChoreBroker(  # type: ignore[no-untyped-call]
-        client=store.redis,
-        namespace=store.key("dramatiq"),
-        middleware=[Retries(), CurrentMessage()],
-        **options,
-    )
-    # A webhook is part of work that was accepted, so a full Redis must hand it out too.
-    dispatch = cast(bytes, broker.scripts["dispatch"].script).decode()
-    broker.scripts["dispatch"] = store.redis.register_script(f"#!lua flags=allow-oom\n{dispatch}")
-    return broker

@@ -1,12 +1,10 @@
 """Started by a clock, which holds its standard input open. It exits when that closes."""
 
-import functools
 import os
 import select
 import signal
 import threading
 import time
-from collections.abc import Callable
 
 import dramatiq
 
@@ -14,10 +12,10 @@ from app.batches.runner import BatchRunner
 from app.batches.settings import RunnerSettings
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
-from app.webhooks.delivery import Deliverer
+from app.webhooks.delivery import WebhookActors
 from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings
-from tasks.broker import CHORE_QUEUE, chore_broker
-from tasks.redis.store import OUTAGES, Store
+from tasks.broker import ChoreBroker
+from tasks.redis.store import Store
 from tasks.runtime.logs import configure_logs, get_logger
 from tasks.runtime.settings import LogSettings, RedisSettings, load
 
@@ -25,7 +23,8 @@ log = get_logger(__name__)
 
 _LAST_SECONDS = 2.0  # whatever is unfinished by then is recovered like any lost chore
 _POLL_MS = 250
-_OUTAGE_SECONDS = 0.5
+# Dramatiq waits for retries in memory. Any beyond these would queue behind those that are hours away.
+_MOST_RETRIES_HELD = 1_000_000
 
 
 def main() -> None:
@@ -38,34 +37,15 @@ def main() -> None:
     configure_logs(load(LogSettings))
     store, chores = Store(load(RedisSettings)), load(ChoreSettings)
 
-    # The clock rescues lost chores (lua/verbs/resend_chores.lua), so Dramatiq's maintenance is off.
-    broker = chore_broker(store, maintenance_chance=0)
-    courier = Deliverer(store, load(WebhookSettings), load(DestinationSettings), chores)
-    for chore in (courier.deliver_job_webhook, courier.deliver_batch_webhook, courier.redeliver_webhook):
-        dramatiq.actor(broker=broker, queue_name=CHORE_QUEUE, max_retries=0)(_patient(chore))
+    broker = ChoreBroker(store)
+    WebhookActors(store, load(WebhookSettings), load(DestinationSettings), chores).declare(broker)
     worker = dramatiq.Worker(broker, worker_threads=chores.chore_threads, worker_timeout=_POLL_MS)
+    worker.delay_prefetch = _MOST_RETRIES_HELD
     worker.start()
     log.info("chores.started", pid=os.getpid())
 
     BatchRunner(Intake(store, load(QueueSettings)), load(RunnerSettings)).run(stop)
     worker.stop()
-
-
-def _patient(chore: Callable[[str], None]) -> Callable[..., None]:
-    """Waits an outage out. Dramatiq's retry is a write to the same Redis, which would fail too."""
-
-    @functools.wraps(chore)
-    def run(**arguments: str) -> None:
-        while True:
-            try:
-                return chore(*arguments.values())
-            except OUTAGES:
-                time.sleep(_OUTAGE_SECONDS)
-            except Exception:
-                log.exception("chore.failed", chore=chore.__name__, **arguments)
-                return None
-
-    return run
 
 
 def _await_end(stop: threading.Event, signalled: int) -> None:

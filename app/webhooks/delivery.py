@@ -1,11 +1,20 @@
-"""The chores that deliver webhooks. The event's record decides, so a chore may come twice, late or never."""
+"""The Dramatiq actors that deliver webhooks. The event's record decides, so a message may come twice.
+
+An event's message lives until the event is delivered or given up. Whenever it has to wait, its actor raises
+`Retry`, and Dramatiq's `Retries` middleware brings it back.
+"""
 
 import hashlib
 import random
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial, wraps
 
+import dramatiq
 import msgspec
+from dramatiq import Retry
 from standardwebhooks import Webhook
 
 from app.batches.storage import get_batch
@@ -14,9 +23,10 @@ from app.intake.callers import ADMIN
 from app.webhooks.sending import ForbiddenDestination, Undelivered, post
 from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings
 from app.webhooks.storage import Event, EventStatus, secret_of
+from tasks.broker import CHORE_QUEUE
 from tasks.engine import Json
 from tasks.queue.jobs import get_job
-from tasks.redis.store import Store, ms
+from tasks.redis.store import OUTAGES, Store, ms
 from tasks.runtime.errors import Refusal
 from tasks.runtime.logs import get_logger
 
@@ -24,13 +34,15 @@ log = get_logger(__name__)
 
 _LONGEST_WAIT = 6 * 3600
 _GONE = 410
+_AFTER_OUTAGE_MS = 500
 
 
 def backoff(settings: WebhookSettings, tries: int) -> float:
+    """Not Dramatiq's own, whose result the actor never learns: clients are shown the time of the next try."""
     return min(_LONGEST_WAIT, settings.webhook_backoff * 3.0 ** (tries - 1)) * random.uniform(0.9, 1.1)
 
 
-class Deliverer:
+class WebhookActors:
     def __init__(
         self,
         store: Store,
@@ -43,38 +55,56 @@ class Deliverer:
         self._patience = ms(chores.chore_timeout + settings.webhook_timeout)
         self._threads = chores.chore_threads
 
+    def declare(self, broker: dramatiq.Broker) -> None:
+        # The event counts its deliveries. Dramatiq's count would include the waits for a free thread.
+        actor = partial(
+            dramatiq.actor,
+            broker=broker,
+            queue_name=CHORE_QUEUE,
+            max_retries=None,
+            max_backoff=ms(_LONGEST_WAIT),
+        )
+        actor(_retried_after_outage(self.deliver_job_webhook))
+        actor(_retried_after_outage(self.deliver_batch_webhook))
+        actor(_retried_after_outage(self.redeliver_webhook))
+        actor(self.call_up_webhook)
+
     def deliver_job_webhook(self, job_id: str) -> None:
-        job = get_job(self._store, job_id)
-        if not (job and job.webhook_url and job.ended):
-            return
-        data = {
-            "id": job.id,
-            "status": job.status,
-            "model": job.model,
-            "error": job.error and {"code": job.error.code, "message": job.error.message},
-            "metadata": msgspec.json.decode(job.metadata or "null"),
-        }
-        self._deliver(job.id, _event("job", data, job.ended, job.owner, job.webhook_url, job.keep))
+        job, event = get_job(self._store, job_id), None
+        if job and job.webhook_url and job.ended:
+            data = {
+                "id": job.id,
+                "status": job.status,
+                "model": job.model,
+                "error": job.error and {"code": job.error.code, "message": job.error.message},
+                "metadata": msgspec.json.decode(job.metadata or "null"),
+            }
+            event = _event("job", data, job.ended, job.owner, job.webhook_url, job.keep)
+        self._deliver(job_id, event)
 
     def deliver_batch_webhook(self, batch_id: str) -> None:
-        try:
+        event = None
+        with suppress(Refusal):
             batch = get_batch(self._store, ADMIN, batch_id)
-        except Refusal:
-            return
-        if batch.webhook_url and batch.ended:
-            event = _event(
-                "batch", batch_view(batch), batch.ended, batch.owner, batch.webhook_url, batch.keep
-            )
-            self._deliver(batch.id, event)
+            if (url := batch.webhook_url) and batch.ended:
+                event = _event("batch", batch_view(batch), batch.ended, batch.owner, url, batch.keep)
+        self._deliver(batch_id, event)
 
     def redeliver_webhook(self, subject: str) -> None:
-        self._deliver(subject, None)
+        """For an event that inferq 0.1.0 left pending."""
+        self._deliver(subject)
 
-    def _deliver(self, subject: str, fresh: Event | None) -> None:
+    def call_up_webhook(self, subject: str) -> None:
+        """A thread has come free for an event that waits. Its own message sees to any further try."""
+        with suppress(Retry, *OUTAGES):
+            self._deliver(subject)
+
+    def _deliver(self, subject: str, fresh: Event | None = None) -> None:
+        """The first try records `fresh`, so later ones need neither the job nor the batch."""
         store, settings = self._store, self._settings
-        event: Event | None = store.run(
+        event: Event | int | None = store.run(
             "claim_webhook",
-            Event | None,
+            Event | int | None,
             subject=subject,
             event=fresh,
             patience=self._patience,
@@ -82,6 +112,8 @@ class Deliverer:
         )
         if event is None:
             return
+        if isinstance(event, int):
+            raise Retry(delay=event)
         headers, began = self._headers(event), time.monotonic()
         code, error, final = None, None, event.tries >= settings.webhook_tries
         try:
@@ -93,16 +125,19 @@ class Deliverer:
                 "; redirects are not followed." if code // 100 == 3 else "."
             )
         status: EventStatus = "delivered" if not error else "failed" if final or code == _GONE else "pending"
+        wait = ms(backoff(settings, event.tries))
         store.run(
             "settle_webhook",
             subject=subject,
             tries=event.tries,
             status=status,
-            wait=ms(backoff(settings, event.tries)),
+            wait=wait,
             took=ms(time.monotonic() - began),
             status_code=code,
             error=error,
         )
+        if status == "pending":
+            raise Retry(delay=wait)
         if status == "failed":
             log.warning("webhook.failed", subject=subject, tries=event.tries, error=error)
 
@@ -115,6 +150,19 @@ class Deliverer:
             "webhook-timestamp": str(int(now.timestamp())),
             "webhook-signature": Webhook(secret_of(self._store, event.owner)).sign(event.id, now, event.body),
         }
+
+
+def _retried_after_outage(actor: Callable[[str], None]) -> Callable[..., None]:
+    """Dramatiq would log any other exception as a crash, and back off for longer."""
+
+    @wraps(actor)
+    def run(**arguments: str) -> None:
+        try:
+            actor(*arguments.values())
+        except OUTAGES:
+            raise Retry(delay=_AFTER_OUTAGE_MS) from None
+
+    return run
 
 
 def _event(kind: str, data: Json, ended: int, owner: str, url: str, keep: int) -> Event:

@@ -3,16 +3,17 @@
 import os
 import queue
 import socket
+import ssl
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import cache
+from http.client import HTTPConnection, HTTPException
 from typing import Any
 
-import requests
-from requests.adapters import HTTPAdapter
-from urllib3.connection import HTTPConnection, HTTPSConnection
-from urllib3.connectionpool import HTTPConnectionPool, HTTPSConnectionPool
+from requests.utils import DEFAULT_CA_BUNDLE_PATH
+from urllib3.util import parse_url
 
 from app.webhooks.destinations import is_allowed
 from app.webhooks.settings import Network
@@ -89,42 +90,37 @@ class _Dialer:
             handle.close()
 
 
-def _adapter(dialer: _Dialer) -> HTTPAdapter:
-    def pool(base: Any, connection: Any) -> Any:
-        class Guarded(connection):  # type: ignore[misc]
-            def _new_conn(self) -> socket.socket:
-                return dialer.dial(self.host, self.port)
-
-        return type(base.__name__, (base,), {"ConnectionCls": Guarded})
-
-    adapter = HTTPAdapter()
-    adapter.poolmanager.pool_classes_by_scheme = {
-        "http": pool(HTTPConnectionPool, HTTPConnection),
-        "https": pool(HTTPSConnectionPool, HTTPSConnection),
-    }
-    return adapter
+@cache
+def _tls(trusted: str) -> ssl.SSLContext:
+    if os.path.isdir(trusted):
+        return ssl.create_default_context(capath=trusted)
+    return ssl.create_default_context(cafile=trusted)
 
 
 def post(url: str, body: bytes, headers: dict[str, str], allowed: Sequence[Network], timeout: float) -> int:
     """The answer's status; its body is never read. Raises Undelivered if there is none."""
     dialer = _Dialer(allowed, timeout)
-    adapter, timer = _adapter(dialer), threading.Timer(timeout, dialer.hang_up)
+    timer = threading.Timer(timeout, dialer.hang_up)
     late = Undelivered(f"No answer came within {timeout:g} s.")
-    trusted = os.environ.get("REQUESTS_CA_BUNDLE") or True
     timer.start()
     try:
-        # Without a Session, which would use proxies and .netrc, and read the body of a redirect.
-        request = requests.Request("POST", url, data=body, headers=headers).prepare()
-        with adapter.send(request, stream=True, timeout=timeout, verify=trusted) as response:
-            if dialer.timed_out:
-                raise late
-            return response.status_code
-    except (requests.RequestException, ValueError) as error:
-        if dialer.timed_out or isinstance(error, requests.Timeout):
+        parts = parse_url(url)
+        host, secure = str(parts.host).strip("[]"), parts.scheme == "https"
+        with closing(HTTPConnection(host, parts.port or (443 if secure else 80))) as connection:
+            connection.sock = dialer.dial(host, connection.port)
+            if secure:
+                tls = _tls(os.environ.get("REQUESTS_CA_BUNDLE") or DEFAULT_CA_BUNDLE_PATH)
+                connection.sock = tls.wrap_socket(connection.sock, server_hostname=host.rstrip("."))
+            connection.request("POST", parts.request_uri, body, {"Host": str(parts.netloc), **headers})
+            with connection.getresponse() as response:
+                if dialer.timed_out:
+                    raise late
+                return response.status
+    except (OSError, HTTPException, ValueError) as error:
+        if dialer.timed_out or isinstance(error, TimeoutError):
             raise late from None
-        insecure = isinstance(error, requests.exceptions.SSLError)
+        insecure = isinstance(error, ssl.SSLError)
         raise Undelivered("TLS failed." if insecure else "The receiver gave no HTTP answer.") from None
     finally:
         timer.cancel()
-        adapter.close()
         dialer.close()

@@ -37,4 +37,6 @@ class WebhookSettings:
 @dataclass(frozen=True)
 class ChoreSettings:
     chore_threads: int = setting(16, "Webhooks that one clock delivers at once.", least=1, most=256)
-    chore_timeout: float = setting(30.0, "Seconds after which an unfinished chore counts as lost.", least=0.1)
+    chore_timeout: float = setting(
+        30.0, "Seconds after which a silent clock's webhooks go to another.", least=0.1
+    )

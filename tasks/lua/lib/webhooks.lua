@@ -19,7 +19,6 @@ end
 function webhooks.save_pending(ctx, subject, event)
   local expiry = event.due + math.max(event.keep, constants.DAY)
   ctx.call('SET', ctx.prefix .. 'webhook:' .. subject, cjson.encode(event), 'PXAT', expiry)
-  ctx.call('ZADD', ctx.prefix .. 'webhooks:due', event.due, subject)
 end
 
 return webhooks

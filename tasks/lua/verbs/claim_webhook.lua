@@ -1,22 +1,20 @@
 -- Begins a delivery of a job's or a batch's event, if one is due. app/webhooks lists the keys.
 -- args: subject, event? (recorded if there is none), patience (after which the delivery counts as lost),
 --       threads (deliveries that a clock makes at once)
--- result: the event, or null
+-- result: the event; or the milliseconds after which to ask again; or null if nothing is left to deliver
 
 local records = require 'records'
 local webhooks = require 'webhooks'
 
 -- A delivery that ends calls up the next that waits, so this is only for a call that was lost.
-local PUT_OFF = 5000
+-- It grows with their number, so that their asking never crowds other events out.
+local PUT_OFF, PUT_OFF_EACH = 5000, 20
 
 return function(ctx, args)
   local call, prefix, now = ctx.call, ctx.prefix, ctx.now
   local event = records.decode(call('GET', prefix .. 'webhook:' .. args.subject)) or args.event
-  if not event or (event.status or 'pending') ~= 'pending' then
-    call('ZREM', prefix .. 'webhooks:due', args.subject)
-    return nil
-  end
-  if now < (event.due or 0) and not event.put_off then return nil end
+  if not event or (event.status or 'pending') ~= 'pending' then return nil end
+  if now < (event.due or 0) and not event.put_off then return event.due - now end
 
   local function is_full(group)
     local sending = prefix .. 'webhooks:sending:' .. group.name
@@ -30,10 +28,11 @@ return function(ctx, args)
     if is_full(group) then
       local waiting = prefix .. 'webhooks:waiting:' .. group.name
       call('ZADD', waiting, 'NX', now, args.subject)
-      call('PEXPIRE', waiting, args.patience)
-      event.due, event.put_off = now + PUT_OFF, true
+      local wait = PUT_OFF + PUT_OFF_EACH * call('ZCARD', waiting)
+      call('PEXPIRE', waiting, wait + args.patience)
+      event.due, event.put_off = now + wait, true
       webhooks.save_pending(ctx, args.subject, event)
-      return nil
+      return wait
     end
   end
 

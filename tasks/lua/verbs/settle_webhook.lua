@@ -17,7 +17,7 @@ return function(ctx, args)
     call('ZREM', prefix .. 'webhooks:sending:' .. group.name, args.subject)
     if args.took >= SLOW then call('SET', prefix .. 'webhooks:slow:' .. group.name, 1, 'PX', SLOW_FOR) end
     local next_subject = call('ZPOPMIN', prefix .. 'webhooks:waiting:' .. group.name)[1]
-    if next_subject then messages.add_chore(ctx, 'redeliver_webhook', {subject = next_subject}) end
+    if next_subject then messages.add_chore(ctx, 'call_up_webhook', {subject = next_subject}) end
   end
   event.deliveries = event.deliveries or {}
   local delivery = {at = now - args.took, took = args.took, status_code = args.status_code, error = args.error}
@@ -28,6 +28,5 @@ return function(ctx, args)
   else
     event.url, event.body = '', ''
     call('SET', key, cjson.encode(event), 'PX', event.keep)
-    call('ZREM', prefix .. 'webhooks:due', args.subject)
   end
 end

@@ -5,7 +5,7 @@ import json
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from app.webhooks.storage import Event
+from app.webhooks.storage import Event, webhook_view
 from tasks.queue import jobs
 from tasks.queue.models import declare_model
 from tasks.redis.store import script_call
@@ -20,7 +20,7 @@ from tests.support import until
 @pytest.fixture(scope="module")
 def stack(shared_cluster):
     declare_model(shared_cluster.store, "sim", "{}")
-    quick = {"webhook_backoff": 0.01, "webhook_tries": 3, "chore_timeout": 0.5}
+    quick = {"webhook_backoff": 0.01, "webhook_tries": 3, "chore_timeout": 2}
     clock = shared_cluster.clock(webhook_allow="127.0.0.1", webhook_timeout=300, **quick)
     return shared_cluster.web(webhook_allow="127.0.0.1"), clock
 
@@ -39,20 +39,6 @@ def end_job(web, url, **fields):
 
 def settled(web, path):
     return until(lambda: (webhook := web.get(path).json()["webhook"])["status"] != "pending" and webhook)
-
-
-def make_due(store, path):
-    """Moves to the time of an event's next delivery, if it is to have one."""
-    subject = path.rpartition("/")[2]
-    key, due = store.key("webhook", subject), store.key("webhooks", "due")
-
-    def move(pipe):
-        event = json.loads(pipe.get(key))
-        pipe.multi()
-        pipe.set(key, json.dumps(event | {"due": 1}), keepttl=True)
-        pipe.zadd(due, {subject: 1}, xx=True)
-
-    store.redis.transaction(move, key)
 
 
 def test_a_webhook_is_signed_retried_and_shown_on_its_job(web, receiver):
@@ -114,14 +100,53 @@ def test_a_chore_that_a_dead_process_had_taken_is_queued_again(shared_cluster, w
     assert len(receiver.seen) == 1
 
 
-def test_a_delivery_that_dies_with_its_process_is_made_again(shared_cluster, stack, web, receiver):
-    receiver.script = ["drip"]
-    path = end_job(web, receiver.url)
-    until(lambda: receiver.seen)
-    chores_of(stack[1]).kill()
-    make_due(shared_cluster.store, path)
-    assert settled(web, path)["status"] == "delivered"
-    assert receiver.seen[0][1] == receiver.seen[1][1]
+def waiting_retries(store):
+    """Those that a process has taken into its memory."""
+    return sum(store.redis.scard(key) for key in store.redis.scan_iter(store.key("dramatiq", "__acks__*.DQ")))
+
+
+def test_a_delivery_and_a_retry_that_die_with_their_process_are_made_again(cluster, receiver):
+    declare_model(cluster.store, "sim", "{}")
+    clock = cluster.clock(webhook_allow="127.0.0.1", webhook_timeout=4, webhook_backoff=4, chore_timeout=1)
+    web = cluster.web(webhook_allow="127.0.0.1")
+    receiver.script = [503, "drip"]
+    retried = end_job(web, receiver.url)
+    until(lambda: waiting_retries(cluster.store))
+    under_way = end_job(web, receiver.url)
+    until(lambda: len(receiver.seen) >= 2)
+    chores_of(clock).kill()
+    assert [settled(web, path)["status"] for path in (retried, under_way)] == ["delivered"] * 2
+    assert (len(receiver.seen), len({body for _, body in receiver.seen})) == (4, 2)
+
+
+def test_a_retry_outlives_an_outage_of_redis(tmp_path, receiver):
+    with RedisServer(tmp_path) as server, Cluster(RedisSettings(redis_url=server.url), tmp_path) as cluster:
+        declare_model(cluster.store, "sim", "{}")
+        clock = cluster.clock(
+            webhook_allow="127.0.0.1", webhook_backoff=3, chore_timeout=1, redis_timeout=0.5
+        )
+        web = cluster.web(webhook_allow="127.0.0.1")
+        receiver.script = [503]
+        path = end_job(web, receiver.url)
+        until(lambda: waiting_retries(cluster.store))
+        server.client.client_pause(60_000, all=False)
+        until(lambda: clock.log.count("Consumer encountered a connection error") >= 2)
+        server.client.client_unpause()
+        assert settled(web, path)["status"] == "delivered"
+
+
+def test_an_event_that_the_first_release_left_pending_is_delivered(shared_cluster, stack, receiver):
+    store, key = shared_cluster.store, shared_cluster.store.key("webhook", "job_old")
+    due = store.now() + 1500
+    event = {"id": "evt_old", "owner": "default", "url": receiver.url, "body": '{"a": 1}', "keep": 60_000}
+    earlier = {"at": due - 5000, "took": 4, "status_code": 503, "error": "The receiver answered 503."}
+    event |= {"status": "pending", "tries": 1, "settled": 1, "due": due, "deliveries": [earlier]}
+    store.redis.set(key, json.dumps(event))
+    store.redis.zadd(store.key("webhooks", "due"), {"job_old": due})
+    until(lambda: webhook_view(store, "job_old")["status"] == "delivered")
+    first, second = webhook_view(store, "job_old")["deliveries"]
+    assert (first["status_code"], second["status_code"], second["at"] >= due / 1000) == (503, 200, True)
+    assert [(headers["webhook-id"], body) for headers, body in receiver.seen] == [("evt_old", b'{"a": 1}')]
 
 
 def test_a_receiver_that_hangs_delays_only_its_own_events(web, receiver):
@@ -139,10 +164,11 @@ def test_a_receiver_that_hangs_delays_only_its_own_events(web, receiver):
 def test_a_slow_receiver_gets_fewer_threads_and_its_key_never_all(store):
     def claim(subject, url, owner="k"):
         event = Event(id=subject, owner=owner, url=url, body="{}", keep=1000)
-        return store.run("claim_webhook", subject=subject, event=event, patience=60_000, threads=8)
+        claimed = store.run("claim_webhook", subject=subject, event=event, patience=60_000, threads=8)
+        return isinstance(claimed, dict)
 
     def claimed(urls):
-        return sum(bool(claim(f"{url}{at}", url)) for at, url in enumerate(urls))
+        return sum(claim(f"{url}{at}", url) for at, url in enumerate(urls))
 
     assert claim("first", "http://slow/")
     store.run("settle_webhook", subject="first", tries=1, status="delivered", wait=0, took=9000)
@@ -155,10 +181,12 @@ def test_a_slow_receiver_gets_fewer_threads_and_its_key_never_all(store):
 def test_webhooks_are_delivered_from_a_full_redis(tmp_path, receiver):
     with RedisServer(tmp_path) as server, Cluster(RedisSettings(redis_url=server.url), tmp_path) as cluster:
         declare_model(cluster.store, "sim", "{}")
-        clock, web = cluster.clock(webhook_allow="127.0.0.1"), cluster.web(webhook_allow="127.0.0.1")
+        clock = cluster.clock(webhook_allow="127.0.0.1", webhook_backoff=0.01)
+        web = cluster.web(webhook_allow="127.0.0.1")
         accepted = [web.submit(webhook_url=receiver.url) for _ in range(80)]
         server.client.config_set("maxmemory", 1)
+        receiver.script = [503] * 5
         for job_id in accepted:
             jobs.cancel(cluster.store, job_id)
-        until(lambda: len(receiver.seen) == 80)
+        until(lambda: len(receiver.seen) == 85)
         assert "Traceback" not in clock.log
