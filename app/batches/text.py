@@ -5,18 +5,12 @@ import itertools
 import re
 from collections.abc import Iterable, Iterator
 
+from charset_normalizer.utils import identify_sig_or_bom
+
 from tasks.runtime.errors import Refusal
 
 # Blank lines are no requests, so they need a limit of their own.
 MOST_LINES = 2_000_000
-_SNIFFED = 1024
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a ZIP archive; save it as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel or Word document; save it as CSV",
@@ -25,6 +19,7 @@ _NOT_TEXT = {
     b"%PDF-": "a PDF document",
     b"{\\rtf": "rich text; save it as plain text",
 }
+_LONGEST_SIGNATURE = 5
 # Windows writes CR CR LF when a program adds its own CR.
 _LINE_END = re.compile(rb"\r{0,2}\n|\r")
 
@@ -40,7 +35,7 @@ class BadInput(Refusal):
 def numbered_lines(
     pieces: Iterable[bytes], longest: int, encoding: str | None = None
 ) -> Iterator[tuple[int, bytes]]:
-    """Each line without its end, and as UTF-8 if the file is in another Unicode form or in `encoding`."""
+    """Each line without its end, and as UTF-8 if the file has a byte order mark or is in `encoding`."""
     number, start, held = 0, bytearray(), b""
     try:
         for piece in itertools.chain(_as_utf8(iter(pieces), encoding), [None]):
@@ -77,22 +72,12 @@ def _too_long(number: int, longest: int) -> BadInput:
 
 def _as_utf8(pieces: Iterator[bytes], encoding: str | None) -> Iterator[bytes]:
     head = b""
-    while len(head) < _SNIFFED and (piece := next(pieces, None)) is not None:
+    while len(head) < _LONGEST_SIGNATURE and (piece := next(pieces, None)) is not None:
         head += piece
     for start, what in _NOT_TEXT.items():
         if head.startswith(start):
             raise BadInput(None, "not_text", f"The file is {what}.")
-    marked = next((name for mark, name in _MARKS.items() if head.startswith(mark)), None)
-    encoding = marked or encoding or _unmarked(head[:_SNIFFED])
+    # Only a byte order mark is believed. A guess from the text is often wrong for a short file, and silent.
+    encoding = codecs.lookup(identify_sig_or_bom(head)[0] or encoding or "utf-8").name
     whole = itertools.chain([head], pieces)
-    yield from (
-        whole if encoding == "utf-8" else (text.encode() for text in codecs.iterdecode(whole, encoding))
-    )
-
-
-def _unmarked(head: bytes) -> str:
-    """UTF-16 shows in its ASCII characters, every other byte of which is zero."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) * 50 <= len(head) or min(even, odd) * 4 > max(even, odd):
-        return "utf-8"
-    return "utf-16-le" if odd > even else "utf-16-be"
+    return whole if encoding == "utf-8" else (text.encode() for text in codecs.iterdecode(whole, encoding))

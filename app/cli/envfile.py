@@ -3,7 +3,6 @@
 Messages name a line by its number only, since it may hold a secret.
 """
 
-import codecs
 import io
 import os
 import re
@@ -48,13 +47,12 @@ def _read_text(path: Path) -> str:
         raise SetupError(f"Cannot read {path}: {error.strerror}.") from None
     if len(raw) > LARGEST:
         raise SetupError(f"{path} is larger than 1 MiB, so it is not a list of variables.")
-    # Windows PowerShell's `>` and Notepad's "Unicode" write UTF-16.
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8"
     try:
-        text = raw.decode(encoding)
+        text = raw.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise SetupError(f"Line {line} of {path} is not UTF-8: save the file as UTF-8.") from None
+        line = error.object.count(b"\n", 0, error.start) + 1
+        fix = "save the file as UTF-8 (in PowerShell, with `-Encoding utf8`)"
+        raise SetupError(f"Line {line} of {path} is not UTF-8: {fix}.") from None
     if "\0" in text:
         raise SetupError(f"{path} is not UTF-8 text: save it as UTF-8.")
     # Files that were joined with `cat` have a byte order mark on later lines too.

@@ -1,6 +1,5 @@
 """A file on disk, whose lines can be read as often as needed."""
 
-import codecs
 import re
 from collections.abc import Iterator
 from typing import IO
@@ -28,7 +27,7 @@ class Document:
             b"a".decode(encoding or "utf-8", "ignore")
         except (LookupError, ValueError):
             raise BadInput(None, "invalid_option", f"--encoding: {encoding!r} is no text encoding.") from None
-        self._stream, self._encoding = stream, encoding and codecs.lookup(encoding).name
+        self._stream, self._encoding = stream, encoding
         self._fences = self._find_fences()
 
     def lines(self) -> Iterator[tuple[int, str]]:
@@ -56,7 +55,9 @@ class Document:
                 raise BadInput(number, "invalid_encoding", cause) from None
             if "\0" in text:
                 raise BadInput(
-                    number, "not_text", "It holds a NUL, so the file is not text, or needs --encoding."
+                    number,
+                    "not_text",
+                    "It holds a NUL: the file is not text, or needs --encoding utf-16-le.",
                 )
             yield number, "" if text == _DOS_END else text
 

@@ -2,7 +2,9 @@
 
 import csv
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from app.batches.readers.document import LONGEST_LINE, Document
@@ -11,7 +13,9 @@ from app.batches.text import BadInput
 
 csv.field_size_limit(LONGEST_LINE)
 
-_DELIMITERS = ",;\t|"
+# Where a header holds several of these, the first is taken: a name is likelier to hold a comma than a tab.
+_DELIMITERS = "\t;,|"
+_QUOTED = re.compile('"[^"]*"|["\']')
 # A file of one column has no delimiter to go by, so a comma in it is text. This is no character.
 _NO_DELIMITER = "\uffff"
 _SEARCHED_LINES, _SEARCHED_BYTES = 50, 1 << 20
@@ -44,8 +48,6 @@ class Table:
         self.header = [cell.strip() for cell in _trimmed(found.cells)]
         if len(self.header) > MOST_COLUMNS:
             raise BadInput(found.number, "too_wide", f"A table may have {MOST_COLUMNS} columns at most.")
-        if len(found.cells) == 1:
-            self._dialect = _Dialect(_NO_DELIMITER)
         self._width = len(found.cells)
         self.template, self._places = find_columns(found.number, self.header, template)
         if self._dialect.delimiter == "\t":
@@ -126,8 +128,30 @@ def _trimmed(cells: list[str], least: int = 0) -> list[str]:
     return cells[:end]
 
 
-def _candidates(document: Document, only: int | None) -> list[_Candidate]:
-    """Each of the first rows as each delimiter splits it; of one row, the widest comes first."""
+def _sniff(line: str) -> _Dialect:
+    """From one line, because a title above a table and the prose in its cells both mislead the Sniffer."""
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
+    try:
+        # Without quotes, which its patterns can take minutes over.
+        found = sniffer.sniff(_QUOTED.sub("x", line), _DELIMITERS)
+    except csv.Error:
+        return _Dialect(_NO_DELIMITER)
+    return _Dialect(found.delimiter, found.skipinitialspace)
+
+
+def _record(lines: Iterable[tuple[int, str]]) -> str:
+    """The first line, and any more that a quoted cell runs on to."""
+    record = ""
+    for _, text in lines:
+        record += text
+        if record.count('"') % 2 == 0:
+            break
+    return record
+
+
+def _candidates(document: Document, only: int | None) -> Iterator[_Candidate]:
+    """Each of the first rows, as it reads if it is the header."""
     head: list[tuple[int, str]] = []
     size = 0
     for number, text in document.lines():
@@ -138,32 +162,22 @@ def _candidates(document: Document, only: int | None) -> list[_Candidate]:
             break
     if not head:
         raise BadInput(None, "empty_file", f"The file has no line {only}." if only else "The file is empty.")
-    delimiters = _DELIMITERS
-    if hint := re.fullmatch(r'"?sep=([^"])"?[,;\t]*', head[0][1]):  # Excel's own
-        delimiters, head = hint[1], head[1:]
-    found, text_of = [], dict(head)
-    for delimiter in delimiters if head else "":
-        for number, cells in _lenient(head, delimiter):
-            padded = text_of[number].count(delimiter + " ") >= max(1, len(cells) - 1)
-            found.append(_Candidate(number, cells, _Dialect(delimiter, padded)))
-    return sorted(
-        (each for each in found if each.width and only in (None, each.number)),
-        key=lambda each: (each.number, -each.width, -len(each.cells)),
-    )
-
-
-def _lenient(head: list[tuple[int, str]], delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    """A title may hold any quotation marks, so a line that cannot be read is passed over."""
-    while head:
-        try:
-            yield from _parse(head, _Dialect(delimiter, padded=True), head[0][0])
-            return
-        except BadInput as error:
-            head = [line for line in head if line[0] > (error.line or 0)]
+    hint = re.fullmatch(r'"?sep=([^"])"?[,;\t]*', head[0][1])  # Excel's own
+    lines = deque(head[1:] if hint else head)
+    while lines and only in (None, lines[0][0]):
+        number, text = lines[0]
+        dialect, cells = _Dialect(hint[1], f"{hint[1]} " in text) if hint else _sniff(_record(lines)), []
+        # A title may hold any quotation marks, so a line that cannot be read is passed over.
+        with suppress(BadInput):
+            _, cells = next(_parse(lines, dialect, number))
+        if (candidate := _Candidate(number, cells, dialect)).width:
+            yield candidate
+        for _ in range(1 + "".join(cells).count("\n")):
+            lines.popleft()
 
 
 def _find_header(document: Document, template: Template | None, only: int | None) -> _Candidate:
-    candidates = _candidates(document, only)
+    candidates = list(_candidates(document, only))
     if not candidates:
         raise BadInput(only, "missing_header", "There is no header row.")
     wanted = {fold(field) for field in template.fields} if template else None
@@ -173,13 +187,12 @@ def _find_header(document: Document, template: Template | None, only: int | None
         if (wanted <= set(map(fold, each.cells)) if wanted else usual_columns(each.cells))
     ]
     if not matching:
-        widest = max(candidates, key=lambda each: len(each.cells))
-        likely = next(each for each in candidates if each.dialect.delimiter == widest.dialect.delimiter)
-        likely = likely if likely.width > 1 else widest
+        likely = next((each for each in candidates if each.width > 1), candidates[0])
         sought = listed(template.fields) if template else "a prompt column"
         cause = (
             f"No header row names {sought}; line {likely.number} has {listed(likely.cells)}. Name the column "
-            "with --column or --template, or give --format text if each line is a prompt."
+            "with --column or --template, or give --format text if each line is a prompt. If the cells are "
+            "split at the wrong character, name the right one on a first line such as `sep=,`."
         )
         raise BadInput(None, "missing_column", cause)
     first = matching[0]

@@ -47,9 +47,10 @@ PROMPTS = CELLS.map(str.strip).filter(bool)
 
 
 @prop
-@given(st.lists(st.text("ab \té語😀\u2028\x85", max_size=9)), ENCODINGS, ENDINGS, st.integers(1, 9))
+@given(
+    st.lists(st.text("ab \té語😀\u2028\x85", max_size=9), min_size=1), ENCODINGS, ENDINGS, st.integers(1, 9)
+)
 def test_lines_do_not_depend_on_where_chunks_end(lines, encoding, ending, size):
-    lines = ["x" * 1030, *lines]  # past the bytes that are read together to tell the encoding
     data = "".join(each + ending for each in lines).encode(encoding)
     pieces = [data[at : at + size] for at in range(0, len(data), size)]
     assert list(numbered_lines(pieces, 2000)) == list(enumerate((each.encode() for each in lines), 1))
@@ -147,7 +148,17 @@ def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows
         ("id,prompt\n1,a\nid,prompt\n2,b\n", "in.csv", {}, ["a", "b"]),
         ('id\tprompt\n1\t"Hi," she said\n', "in.tsv", {}, ['"Hi," she said']),
         ("id\tprompt\r\n1\ta\r\n".encode("utf-16"), "in.txt", {}, ["a"]),
-        ("id,prompt\n1,é\n".encode("utf-16-be"), "in.csv", {}, ["é"]),
+        ("id,prompt\n1,é\n".encode("utf-16-be"), "in.csv", {"encoding": "utf-16-be"}, ["é"]),
+        ("😀".encode("utf-16"), "in.txt", {}, ["😀"]),
+        ("prompt\r\nHi, Al; go\r\nYes, do\r\n".encode("utf-8-sig"), "in.csv", {}, ["Hi, Al; go", "Yes, do"]),
+        ("Price, net;prompt\n1,5;a, b\n2,5;c, d\n", "in.csv", {}, ["a, b", "c, d"]),
+        ('"id; no.",prompt\n1,a;b\n', "in.csv", {}, ["a;b"]),
+        ('id,"Long\nname",prompt\n1,x,a\n', "in.csv", {}, ["a"]),
+        ('"Long\nname",prompt\nx,a\n', "in.csv", {}, ["a"]),
+        ('prompt\n"Fill in:\nname,text"\n', "in.csv", {}, ["Fill in:\nname,text"]),
+        ('Size 5"\tprompt\n1\ta\n', "in.tsv", {}, ["a"]),
+        ("sep=,\nid; no.,prompt\n1,a\n", "in.csv", {}, ["a"]),
+        ('#TYPE Row\r\n"id","prompt"\r\n"1","é"\r\n'.encode("utf-16"), "in.csv", {}, ["é"]),
         ("id,prompt\n1,é\n".encode("cp1252"), "in.csv", {"encoding": "cp1252"}, ["é"]),
         ("prompt\nid,prompt\n1,a\n", "in.csv", {"header_line": 2}, ["a"]),
         (
@@ -177,6 +188,10 @@ def test_what_people_write(data, name, recipe, expected):
         ("id,prompt\n1,a\n2,Hello, world\n", "in.csv", {}, "Line 3: It has 3 cells"),
         ('id,prompt\n1,"a\n2,b\n', "in.csv", {}, "Line 2: A double quote .* never closed"),
         ("id,prompt\n1,é\n".encode("cp1252"), "in.csv", {}, "Line 2: .* --encoding"),
+        ("café".encode("cp1252"), "in.txt", {}, "Line 1: .* --encoding"),
+        ("a\n".encode("utf-16-le"), "in.txt", {}, "--encoding utf-16-le"),
+        ("id; no.,prompt\n1,a\n", "in.csv", {}, "`sep=,`"),
+        ('"' * 100_001 + "x", "in.csv", {}, "no header row"),
         (b"PK\x03\x04", "in.xlsx", {}, "save it as CSV"),
         ("a", "in.txt", {"encoding": "base64"}, "no text encoding"),
         ("a", "in.txt", {"template": "Summarise"}, "names no column"),
@@ -184,6 +199,7 @@ def test_what_people_write(data, name, recipe, expected):
         (jsonl([line(1), line(1)]), "in.jsonl", {}, "Line 2: .* also on line 1"),
         (b"\n" + jsonl([line(1), line(2, stream=True)]), "in.jsonl", {}, "Line 3: A batch cannot stream"),
     ],
+    ids=lambda value: repr(value)[:40],
 )
 def test_what_is_unclear_is_named(data, name, recipe, message):
     with pytest.raises(BadInput, match=message):

@@ -25,14 +25,12 @@ VALUES = {
     [
         TEXT.encode(),
         TEXT.encode("utf-8-sig"),
-        TEXT.encode("utf-16"),
-        ("\ufeff" + TEXT).encode("utf-16-be"),
         TEXT.replace("\n", "\r\n").encode(),
         TEXT.replace("\n", "\r").encode(),
         TEXT.replace("export", "\ufeffexport").encode(),
         TEXT.rstrip().encode(),
     ],
-    ids=["plain", "bom", "utf16", "utf16be", "crlf", "cr", "joined", "no-last-newline"],
+    ids=["plain", "bom", "crlf", "cr", "joined", "no-last-newline"],
 )
 def test_the_ways_of_saving_it_read_the_same(tmp_path, raw):
     (tmp_path / ".env").write_bytes(raw)
@@ -48,9 +46,10 @@ def test_the_ways_of_saving_it_read_the_same(tmp_path, raw):
         ("A=1\nKEY=“secret”\n".encode(), "Line 2 .* curly quotes"),
         ("A=1\nKEY=secret-é\n".encode("cp1252"), "Line 2 .* is not UTF-8"),
         ("KEY=secret\n".encode("utf-16-le"), "is not UTF-8"),
+        ("KEY=secret\n".encode("utf-16"), "Line 1 .* is not UTF-8.* PowerShell"),
         (b"#" * (LARGEST + 1), "larger than 1 MiB"),
     ],
-    ids=["yaml", "bare", "open-quote", "curly", "cp1252", "utf16-no-bom", "huge"],
+    ids=["yaml", "bare", "open-quote", "curly", "cp1252", "utf16-no-bom", "utf16", "huge"],
 )
 def test_what_cannot_be_read_is_named_without_its_text(tmp_path, monkeypatch, raw, message):
     monkeypatch.chdir(tmp_path)

@@ -76,7 +76,7 @@ def test_up_skips_torch_for_another_engine(clone):
     calls = clone.run("up", "--engine", "http://gpu:8000")
     calls += clone.run("up", "--engine-cmd=serve {port}")
     calls += clone.run("up", INFERQ_ENGINE="http://gpu:8000")
-    (clone.folder / ".env").write_text("INFERQ_ENGINE=http://gpu:8000\n", encoding="utf-16")
+    (clone.folder / ".env").write_text("INFERQ_ENGINE=http://gpu:8000\n", encoding="utf-8-sig")
     calls += clone.run("up")
     calls += clone.run("up", "--engine", "grpc://gpu:8000")
     assert [call for call in calls if call.startswith("pip")] == ["pip .", "pip .[grpc]"]

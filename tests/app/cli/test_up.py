@@ -25,7 +25,7 @@ def machine(tmp_path_factory):
     for name in ("app.py", "tasks/__init__.py", "workers.py"):
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text("raise SystemExit('the wrong module was imported')")
-    (folder / ".env").write_text("INFERQ_SLOTS=3\r\n", encoding="utf-16")
+    (folder / ".env").write_text("INFERQ_SLOTS=3\r\n", encoding="utf-8-sig")
     with private_cluster(folder) as cluster:
         yield cluster
 
