@@ -167,10 +167,9 @@ def _eviction(info: dict[str, Any]) -> Finding:
 
 
 def _memory(store: Store, info: dict[str, Any]) -> Finding:
-    used, room = info["used_memory"], MemoryLimit(store).room()
-    text = (
-        f"{used / 2**20:,.0f} MiB used; by default new work is refused from {(used + room) / 2**20:,.0f} MiB."
-    )
+    memory = MemoryLimit(store)
+    used, room, limit = info["used_memory"], memory.room(), memory.limit()
+    text = f"{used / 2**20:,.0f} MiB used; by default new work is refused from {limit / 2**20:,.0f} MiB."
     if room > used // 4:
         return Finding("memory", "ok", text)
     fix = "Raise `maxmemory`, or give the gateway a shorter --job-retention."

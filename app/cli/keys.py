@@ -4,10 +4,9 @@ from typing import Any
 
 import click
 import msgspec
-from rich.console import Console
-from rich.table import Table
 
 from app.cli.options import with_settings
+from app.cli.tables import print_table
 from app.keys import storage
 from app.keys.usage import parse_day, usage_csv, usage_rows
 from app.webhooks.storage import secret_of
@@ -75,7 +74,7 @@ def list_(as_json: bool, redis: RedisSettings) -> None:
         )
         for key in keys
     ]
-    _print(
+    print_table(
         ("id", "name", "team", "state", "models", "class", "limits", "may send"), rows, "There is no key yet."
     )
 
@@ -107,7 +106,8 @@ def usage(key: str | None, start: str | None, end: str | None, as_csv: bool, red
             click.echo(line.encode(), nl=False)
         return
     cells = [tuple(map(str, msgspec.structs.astuple(row))) for row in rows]
-    _print(("day", "id", "name", "model", "requests", "tokens in", "tokens out"), cells, "No job ended then.")
+    headings = ("day", "id", "name", "model", "#requests", "#tokens in", "#tokens out")
+    print_table(headings, cells, "No job ended then.")
 
 
 @command.command("webhook-secret")
@@ -124,12 +124,3 @@ def _limits(key: ApiKey) -> tuple[str, str]:
     limits = key.limits or Limits()
     units = {"requests/min": limits.requests, "tokens/min": limits.tokens, "at once": limits.concurrency}
     return key.highest, ", ".join(f"{count} {unit}" for unit, count in units.items() if count) or "none"
-
-
-def _print(header: tuple[str, ...], rows: list[Any], otherwise: str) -> None:
-    table = Table(*header, box=None, pad_edge=False)
-    for column in table.columns:
-        column.overflow, column.no_wrap = "fold", column.header in ("id", "day")
-    for row in rows:
-        table.add_row(*row)
-    Console(markup=False, emoji=False, highlight=False).print(table if rows else otherwise)

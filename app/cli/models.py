@@ -3,10 +3,9 @@ from typing import Any, get_args
 
 import click
 import msgspec
-from rich.console import Console
-from rich.table import Table
 
 from app.cli.options import with_settings
+from app.cli.tables import print_table
 from app.scaling import models
 from app.scaling.declaration import parse_spec
 from app.scaling.status import describe_models
@@ -97,15 +96,13 @@ def list_(as_json: bool, redis: RedisSettings) -> None:
     if as_json:
         click.echo(msgspec.json.encode({"models": found, "aliases": aliases}))
         return
-    table = Table("model", "slots", "workers", "start", "policy", box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
+    rows = []
     for model in found:
         declared, slots = model["declaration"], sum(model["slots"].values())
         how = (_limits(declared["pools"]), declared["start"]) if declared else ("not declared", "")
-        table.add_row(
-            model["id"], "asleep" if declared and not slots else str(slots), *how, model["policies"]["mixed"]
-        )
-    Console(markup=False, emoji=False, highlight=False).print(table if found else "No model is known yet.")
+        serving = "asleep" if declared and not slots else str(slots)
+        rows.append((model["id"], serving, *how, model["policies"]["mixed"]))
+    print_table(("model", "slots", "workers", "start", "policy"), rows, "No model is known yet.")
     for name, each in aliases.items():
         click.echo(_alias(name, each))
 

@@ -2,11 +2,10 @@ import time
 
 import click
 import msgspec
-from rich.console import Console
-from rich.table import Table
 
 from app.cli.client import printable
 from app.cli.options import with_settings
+from app.cli.tables import print_table
 from app.scaling import models, storage
 from app.scaling.by_hand import set_counts
 from app.scaling.settings import EtcdSettings
@@ -66,33 +65,24 @@ def _show(store: Store, model: str | None, as_json: bool) -> None:
         nothing = f"{model} is not declared." if model else "No model is declared."
         click.echo(printable("\n".join(models.unreadable(store).values()) or nothing))
         return
-    table = Table("model", "pool", "limits", "desired", "serving", "why", box=None, pad_edge=False)
-    table.columns[0].overflow = "fold"
-    notes = list(state.problems)
+    rows, notes = [], list(state.problems)
     for each in state.models:
         for pool in each.pools:
             limits = "by hand" if pool.max is None else f"{pool.min} to {pool.max}"
             desired = "-" if pool.desired is None else str(pool.desired)
             advised = "" if pool.advised in (None, pool.desired) else f" (advice: {pool.advised})"
-            table.add_row(
-                each.model,
-                pool.role,
-                limits,
-                desired + advised,
-                str(pool.actual),
-                printable(pool.reason or ""),
+            rows.append(
+                (each.model, pool.role, limits, desired + advised, str(pool.actual), pool.reason or "")
             )
             notes += [f"{each.model}: {pool.problem}"] if pool.problem else []
         if (waited := each.unacknowledged_for) is not None:
             notes.append(f"{each.model}: decision {each.decision_id} is unacknowledged after {waited:.0f} s")
-    Console(markup=False, emoji=False, highlight=False).print(table)
+    print_table(("model", "pool", "limits", "desired", "serving", "why"), rows)
     for note in notes:
         click.echo(printable(note))
     click.echo()
     for entry in decisions:
-        when, label = (
-            time.strftime("%X", time.localtime(entry.at)),
-            "advice" if entry.id is None else f"#{entry.id}",
-        )
+        when = time.strftime("%X", time.localtime(entry.at))
+        label = "advice" if entry.id is None else f"#{entry.id}"
         moves = ", ".join(f"{role} {entry.before[role]} -> {count}" for role, count in entry.counts.items())
         click.echo(printable(f"{when}  {entry.model}  {label}  {moves}: {entry.reason}"))

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 
 import click
 import msgspec
-from rich.cells import cell_len
 
 from app.cli.options import with_settings
+from app.cli.tables import one_line, print_table
 from app.monitoring.formats import count, duration, figure, plural, size
 from app.monitoring.slowness import Slowness, explain
 from app.monitoring.status import StatusReport, read_status
@@ -16,7 +16,6 @@ from tasks.runtime.settings import RedisSettings
 
 _MOST_NODES = 40
 _MOST_EVENTS = 10
-_WIDEST_CELL = 60
 
 
 @click.command("status")
@@ -47,7 +46,7 @@ def _show_status(report: StatusReport) -> None:
         "Clock": report.clock or "none",
         "Redis": size(report.redis_bytes),
     }.items():
-        click.echo(f"{click.style(label.ljust(8), bold=True)} {_safe(text)}")
+        click.echo(f"{click.style(label.ljust(8), bold=True)} {one_line(text)}")
 
     _table(
         ("MODEL", "#FREE", "#SLOTS", "#WAITING", "#OLDEST", "POLICY", ""),
@@ -80,14 +79,14 @@ def _show_status(report: StatusReport) -> None:
     if report.warnings:
         click.echo()
     for warning in report.warnings:
-        click.echo(f"{click.style('Warning:', fg='yellow')} {_safe(warning.text)}")
+        click.echo(f"{click.style('Warning:', fg='yellow')} {one_line(warning.text)}")
 
 
 def _show_slowness(found: Slowness, now: int) -> None:
     jobs = plural(found.overall.jobs, "job") if found.overall else "No job"
     click.secho(f"{jobs} completed in the last {duration(found.seconds)}, batches aside.", bold=True)
     for finding in found.findings:
-        click.echo(f"- {_safe(finding)}")
+        click.echo(f"- {one_line(finding)}")
     for heading, splits in {"MODEL": found.by_model, "NODE": found.by_node, "KEY": found.by_key}.items():
         _table(
             (heading, "#JOBS", "#QUEUE", "#PREFILL", "#DECODE", "#FIRST TOKEN P99", "#TOKENS/S"),
@@ -107,20 +106,6 @@ def _show_slowness(found: Slowness, now: int) -> None:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    """A heading that starts with # is of numbers. Without rows, nothing is printed."""
-    lines = [[each.lstrip("#") for each in headings], *([_safe(cell) for cell in row] for row in rows)]
-    if len(lines) == 1:
-        return
-    widths = [min(_WIDEST_CELL, max(map(cell_len, column))) for column in zip(*lines, strict=True)]
-    click.echo()
-    for line in lines:
-        cells = []
-        for heading, width, cell in zip(headings, widths, line, strict=True):
-            gap = " " * (width - cell_len(cell))
-            cells.append(gap + cell if heading.startswith("#") else cell + gap)
-        click.secho("  ".join(cells).rstrip(), bold=line is lines[0] or None)
-
-
-def _safe(text: str) -> str:
-    """On one line, with whatever would drive a terminal or reorder its text spelled out."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    if rows := list(rows):
+        click.echo()
+        print_table(headings, rows)

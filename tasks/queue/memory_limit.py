@@ -60,6 +60,9 @@ class MemoryLimit:
         self._reading = _Reading()
         self._read: SharedTrips[int, None] = SharedTrips(self._read_for)
 
+    def limit(self) -> int:
+        return self._measure().limit
+
     def room(self, without: float = 0) -> int:
         """Bytes left of the limit, less the answers to come, and `without` a share of the limit."""
         reading = self._measure()

@@ -63,6 +63,12 @@ def test_it_says_what_to_change(server, config, check, status, fix):
     assert found["status"] == status and fix in found["fix"]
 
 
+def test_the_memory_limit_is_the_same_whatever_running_answers_have_reserved(server):
+    server.client.config_set("maxmemory", "100mb")
+    server.client.hset("inferq:held", "reserved", 30 << 20)
+    assert "refused from 80 MiB" in examine(server.url)["memory"]["text"]
+
+
 def test_a_replica_fails(server):
     server.client.replicaof("127.0.0.1", free_port())
     assert "is a replica" in examine(server.url)["redis"]["text"]

@@ -1,0 +1,34 @@
+"""Tables on the terminal."""
+
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console
+from rich.table import Table
+
+_PIPE_WIDTH = 10_000  # a row stays on one line, for grep
+_NEVER_WRAPPED = ("id", "day")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], otherwise: str | None = None) -> None:
+    """A heading that starts with # is of numbers. Without rows, only `otherwise` is printed."""
+    table = Table(box=None, pad_edge=False)
+    for heading in headings:
+        name = heading.removeprefix("#")
+        table.add_column(
+            name,
+            justify="left" if name == heading else "right",
+            overflow="fold",
+            no_wrap=name in _NEVER_WRAPPED,
+        )
+    for row in rows:
+        table.add_row(*map(one_line, row))
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPE_WIDTH
+    if shown := table if table.row_count else otherwise:
+        console.print(shown)
+
+
+def one_line(text: str) -> str:
+    """With whatever would drive a terminal or reorder its text spelled out."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
