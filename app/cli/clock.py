@@ -6,14 +6,11 @@ from app.cli.options import with_settings
 from app.clock.settings import CHORE_SETTINGS, ClockSettings
 from app.scaling.settings import PlannerSettings
 from tasks.runtime.logs import configure_logs
-from tasks.runtime.settings import LogSettings, RedisSettings
 
 CLOCK_SETTINGS: dict[str, type] = {
     "clock": ClockSettings,
     "planner": PlannerSettings,
     **CHORE_SETTINGS,
-    "redis": RedisSettings,
-    "logs": LogSettings,
 }
 
 

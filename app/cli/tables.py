@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+import click
 from rich.console import Console
 from rich.table import Table
 
@@ -9,7 +10,7 @@ _PIPE_WIDTH = 10_000  # a row stays on one line, for grep
 _NEVER_WRAPPED = ("id", "day")
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], otherwise: str | None = None) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], otherwise: str = "") -> None:
     """A heading that starts with # is of numbers. Without rows, only `otherwise` is printed."""
     table = Table(box=None, pad_edge=False)
     for heading in headings:
@@ -25,8 +26,10 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]], otherwis
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _PIPE_WIDTH
-    if shown := table if table.row_count else otherwise:
-        console.print(shown)
+    with console.capture() as drawn:
+        console.print(table if table.row_count else otherwise)
+    for line in drawn.get().splitlines():
+        click.echo(line.rstrip())
 
 
 def one_line(text: str) -> str:
