@@ -123,6 +123,8 @@ def usual_columns(names: Iterable[str]) -> list[str]:
 def find_columns(number: int, names: list[str], template: Template | None) -> tuple[Template, dict[str, int]]:
     """The template, and where among `names` each of its fields is."""
     if template is None:
+        if not names:
+            raise BadInput(number, "missing_column", "It has no field, so it has no prompt.")
         usual = usual_columns(names)
         if len(usual) != 1:
             text = (

@@ -166,7 +166,8 @@ def _candidates(document: Document, only: int | None) -> Iterator[_Candidate]:
     lines = deque(head[1:] if hint else head)
     while lines and only in (None, lines[0][0]):
         number, text = lines[0]
-        dialect, cells = _Dialect(hint[1], f"{hint[1]} " in text) if hint else _sniff(_record(lines)), []
+        dialect = _Dialect(hint[1], f"{hint[1]} " in text) if hint else _sniff(_record(lines))
+        cells: list[str] = []
         # A title may hold any quotation marks, so a line that cannot be read is passed over.
         with suppress(BadInput):
             _, cells = next(_parse(lines, dialect, number))

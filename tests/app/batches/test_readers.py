@@ -192,6 +192,7 @@ def test_what_people_write(data, name, recipe, expected):
         ("a\n".encode("utf-16-le"), "in.txt", {}, "--encoding utf-16-le"),
         ("id; no.,prompt\n1,a\n", "in.csv", {}, "`sep=,`"),
         ('"' * 100_001 + "x", "in.csv", {}, "no header row"),
+        ('{"prompt": "a"}\n{}', "in.jsonl", {}, "Line 2: It has no field"),
         (b"PK\x03\x04", "in.xlsx", {}, "save it as CSV"),
         ("a", "in.txt", {"encoding": "base64"}, "no text encoding"),
         ("a", "in.txt", {"template": "Summarise"}, "names no column"),
