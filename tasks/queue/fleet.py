@@ -115,7 +115,3 @@ def fleet_events(store: Store, limit: int = 100) -> list[FleetEvent]:
     """Newest first."""
     stored = store.redis.lrange(store.key("events"), 0, limit - 1)
     return [msgspec.json.decode(text, type=FleetEvent) for text in stored]
-
-
-def note_event(store: Store, kind: str, subject: str, text: str) -> None:
-    store.run("note_event", kind=kind, subject=subject, text=text)

@@ -195,10 +195,6 @@ def waiting_jobs(store: Store, model: str, limit: int, start: int = 0) -> list[J
     return _existing(store, store.redis.zrange(store.key("line", model), start, start + limit - 1))
 
 
-def running_jobs(store: Store, node_id: str) -> list[Job]:
-    return _existing(store, store.redis.hkeys(store.key("live", node_id)))
-
-
 def _existing(store: Store, ids: list[bytes]) -> list[Job]:
     return [job for job in get_jobs(store, [each.decode() for each in ids]) if job]
 

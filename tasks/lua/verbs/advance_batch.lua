@@ -3,13 +3,12 @@
 --       output, failures ({chunks, size}: what each file gains); raw: those chunks, the output's first
 -- result: the batch, or null if somebody else has written to it since `step`
 
-local records = require 'records'
+local files = require 'files'
 
 return function(ctx, args)
   local call, prefix, now = ctx.call, ctx.prefix, ctx.now
-  local key = prefix .. 'batch:' .. args.batch
-  local batch = records.decode(call('GET', key))
-  if not batch or batch.ended or (batch.step or 0) ~= args.step then return nil end
+  local batch, key = files.batch_at_step(ctx, args.batch, args.step)
+  if not batch then return nil end
 
   local expiry, at = call('PEXPIRETIME', key), ctx.first_raw
   for _, name in ipairs({'output', 'failures'}) do
@@ -20,8 +19,7 @@ return function(ctx, args)
     end
     if gain.chunks > 0 then
       file.size = (file.size or 0) + gain.size
-      call('PEXPIREAT', prefix .. 'chunks:' .. file.id, expiry)
-      call('HSET', prefix .. 'file_space:' .. file.owner, file.id, file.stored .. ' ' .. expiry)
+      files.keep_chunks(ctx, file, expiry)
       call('PEXPIRE', prefix .. 'file_space:' .. file.owner, args.index_life)
     end
   end

@@ -3,6 +3,7 @@
 -- result: {batch} or {refused}
 
 local constants = require 'constants'
+local files = require 'files'
 local records = require 'records'
 
 return function(ctx, args)
@@ -19,12 +20,7 @@ return function(ctx, args)
   batch.status, batch.created, batch.deadline = 'validating', now, now + batch.lifetime
   -- The runner ends a batch by its deadline. The extra day is for a runner that was away.
   local needed = batch.deadline + constants.DAY
-  if file.expires < needed then
-    file.expires = needed
-    call('SET', prefix .. 'file:' .. file.id, cjson.encode(file), 'PXAT', needed)
-    call('PEXPIREAT', prefix .. 'chunks:' .. file.id, needed)
-    call('HSET', prefix .. 'file_space:' .. file.owner, file.id, file.stored .. ' ' .. needed)
-  end
+  if file.expires < needed then files.keep(ctx, file, needed) end
   call('SADD', prefix .. 'file_users:' .. file.id, batch.id)
   call('PEXPIREAT', prefix .. 'file_users:' .. file.id, file.expires)
   call('SET', prefix .. 'batch:' .. batch.id, cjson.encode(batch), 'PXAT', needed + batch.keep)

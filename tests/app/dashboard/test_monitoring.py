@@ -64,7 +64,9 @@ def test_status_is_readable(stack, shared_cluster):
 
 
 def test_status_why_splits_the_time_and_cannot_drive_the_terminal(stack, shared_cluster):
-    shared_cluster.store.run("note_event", kind="lost", subject="\x1b]0;title\x07", text="one\ntwo\u202e")
+    store = shared_cluster.store
+    event = {"at": store.now(), "kind": "lost", "subject": "\x1b]0;title\x07", "text": "one\ntwo\u202e"}
+    store.redis.lpush(store.key("events"), json.dumps(event))
     shown = shared_cluster.run("status", "--why").stdout
     assert "2 jobs completed" in shown and re.search(r"^\[red\]ann +2 ", shown, re.M)
     assert r"\x1b]0;title\x07" in shown and r"one\ntwo\u202e" in shown

@@ -19,7 +19,7 @@ from tests.tasks.lua.rig import Rig
 LAYERS = [
     {"bundle", "constants", "lists", "errors", "context"},
     {"records", "models", "messages"},
-    {"queue", "nodes", "webhooks"},
+    {"files", "queue", "nodes", "webhooks"},
     {"attempts"},
     {"routing"},
     {"placing", "dispatch", "sweep", "script"},
