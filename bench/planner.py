@@ -17,8 +17,8 @@ from datetime import datetime
 from pathlib import Path
 
 from app.scaling.handshake import Coordinator, DecisionReader
-from app.scaling.load import Gauge, observe
-from app.scaling.policy import Memory, PoolLimits, Supply, plan
+from app.scaling.load import LoadAverages, observe
+from app.scaling.policy import PoolHistory, PoolLimits, Supply, plan
 from app.scaling.settings import PlannerSettings
 from bench.planner_sim import TICK, Fleet, Hardware, Request, Result, busy_slots
 
@@ -64,7 +64,7 @@ def replay(
     return sorted(requests)
 
 
-class MemoryBoard:
+class MemoryDecisions:
     def __init__(self) -> None:
         self.values: dict[str, str] = {}
 
@@ -84,8 +84,8 @@ class Planner:
         self.limits = PoolLimits(
             min=1, max=1000, headroom=settings.headroom, scale_down_delay=settings.scale_down_delay
         )
-        self.gauge, self.memory, self.now = Gauge(), Memory(), 0.0
-        board = MemoryBoard()
+        self.gauge, self.memory, self.now = LoadAverages(), PoolHistory(), 0.0
+        board = MemoryDecisions()
         self.coordinator = Coordinator(board, "", max_wait=settings.decision_wait, clock=lambda: self.now)
         self.scaler = DecisionReader(board, "")
 

@@ -1,7 +1,7 @@
 """Validates a batch's input, a little at a time, so that other batches run meanwhile."""
 
 from app.batches.files import read_file
-from app.batches.lines import MOST_PROBLEMS, BatchLine, Census, as_problem, check_request, parse_line
+from app.batches.lines import MOST_PROBLEMS, BatchLine, RequestsSeen, as_problem, check_request, parse_line
 from app.batches.records import Batch, Problem
 from app.batches.text import BadInput, numbered_lines
 from app.batches.time_slice import TimeSlice
@@ -12,11 +12,11 @@ from tasks.queue.models import model_names
 from tasks.runtime.errors import Refusal
 
 
-class Check:
+class InputCheck:
     def __init__(self, intake: Intake, batch: Batch) -> None:
         self._store, self._batch = intake.store, batch
         self._lines = numbered_lines(read_file(intake.store, batch.input), intake.settings.max_body)
-        self.census = Census()
+        self.seen = RequestsSeen()
         self.problems: list[Problem] = []
 
     def advance(self) -> bool:
@@ -30,7 +30,7 @@ class Check:
                     return False
         except BadInput as error:
             self.problems.append(as_problem(error))
-        if not self.census.total and not self.problems:
+        if not self.seen.total and not self.problems:
             self.problems.append(Problem(code="empty_file", message="The file holds no request."))
         return True
 
@@ -38,9 +38,9 @@ class Check:
         """Whether it is worth reading on."""
         try:
             request = check_request(number, parse_line(number, raw), self._batch.endpoint)
-            self.census.add(number, request)
-            if self.census.total == 1:
-                self._check_model(number, str(self.census.model))
+            self.seen.add(number, request)
+            if self.seen.total == 1:
+                self._check_model(number, str(self.seen.model))
             self._check_fields(number, request)
         except BadInput as error:
             self.problems.append(as_problem(error))

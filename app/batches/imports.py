@@ -5,8 +5,8 @@ from tempfile import TemporaryFile
 from typing import IO
 
 from app.batches.files import CHUNK_BYTES, delete_file, save_file
+from app.batches.readers.input_file import InputFile, request_lines
 from app.batches.readers.recipe import Recipe
-from app.batches.readers.source import Source, request_lines
 from app.batches.records import Batch
 from app.batches.settings import FileSettings
 from app.batches.storage import BatchRequest, create_batch
@@ -55,7 +55,7 @@ def _convert(
             raise Refusal(400, "model_required", "Choose a model.", param="model")
         return models[0]
 
-    source = Source(upload, filename, recipe)
+    source = InputFile(upload, filename, recipe)
     lines.writelines(request_lines(source, source.items(), only_model))
     if not lines.tell():
         raise BadInput(None, "empty_file", "The file holds no prompt.")

@@ -52,7 +52,7 @@ def as_problem(error: BadInput) -> Problem:
     return Problem(code=error.code, message=error.message, param=error.param, line=error.line)
 
 
-class Census:
+class RequestsSeen:
     """The rules that hold between the requests of one file."""
 
     def __init__(self) -> None:

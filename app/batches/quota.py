@@ -12,7 +12,7 @@ MOST_FILES = 10_000
 _KEPT_FOR_CHAT = 0.1
 
 
-class Held(NamedTuple):
+class StoredFiles(NamedTuple):
     files: int
     stored: int
 
@@ -21,18 +21,18 @@ def spare_memory(intake: Intake) -> int:
     return max(0, intake.memory_limit.room(without=_KEPT_FOR_CHAT))
 
 
-def held_by(store: Store, owner: str) -> Held:
+def stored_by(store: Store, owner: str) -> StoredFiles:
     key, now = store.key("file_space", owner), store.now()
     entries = {name: [int(part) for part in text.split()] for name, text in store.redis.hgetall(key).items()}
     if expired := [name for name, (_, expiry) in entries.items() if expiry <= now]:
         store.redis.hdel(key, *expired)
     sizes = [stored for stored, expiry in entries.values() if expiry > now]
-    return Held(len(sizes), sum(sizes))
+    return StoredFiles(len(sizes), sum(sizes))
 
 
 def quota_left(store: Store, settings: FileSettings, owner: str) -> int:
     """Raises a Refusal if the key is over its quota."""
-    held = held_by(store, owner)
+    held = stored_by(store, owner)
     if held.files > MOST_FILES or held.stored > settings.file_quota:
         raise Refusal(
             413,

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import msgspec
 import redis
 
-from app.batches.checking import Check
+from app.batches.checking import InputCheck
 from app.batches.feeder import Feeder
 from app.batches.records import Batch, Problem
 from app.batches.result_writer import ResultWriter, Superseded
@@ -38,9 +38,9 @@ _INPUT_GONE = Problem(code="input_file_missing", message="The input file is no l
 
 
 @dataclass
-class _Held:
+class _OpenBatch:
     writer: ResultWriter
-    check: Check | None = None
+    check: InputCheck | None = None
     run: Feeder | None = None
 
     @property
@@ -53,7 +53,7 @@ class BatchRunner:
     def __init__(self, intake: Intake, settings: RunnerSettings) -> None:
         self._intake, self._store, self._settings = intake, intake.store, settings
         self._lease = Lease(self._store, LEASE, settings.batch_lease, f"{socket.gethostname()}-{os.getpid()}")
-        self._held: dict[str, _Held] = {}
+        self._held: dict[str, _OpenBatch] = {}
         self._slots: dict[str, int] = {}
         self._retry_at: dict[str, float] = {}
         self._survey_at, self._now = 0.0, 0
@@ -118,9 +118,9 @@ class BatchRunner:
         if held and held.writer.batch.step == batch.step:
             held.writer.batch = batch
         else:
-            self._held[batch.id] = _Held(ResultWriter(self._store, batch))
+            self._held[batch.id] = _OpenBatch(ResultWriter(self._store, batch))
 
-    def _guarded_step(self, name: str, held: _Held, ended: list[str], window: int) -> bool:
+    def _guarded_step(self, name: str, held: _OpenBatch, ended: list[str], window: int) -> bool:
         """One batch's trouble stops no other."""
         try:
             busy = self._step(held, ended, window)
@@ -141,7 +141,7 @@ class BatchRunner:
             self._held.pop(name)
         return busy
 
-    def _step(self, held: _Held, ended: list[str], window: int) -> bool:
+    def _step(self, held: _OpenBatch, ended: list[str], window: int) -> bool:
         batch = held.writer.batch
         try:
             if not batch.total:
@@ -158,17 +158,17 @@ class BatchRunner:
             held.writer.end("failed", [_INPUT_GONE])
             return False
 
-    def _validate(self, held: _Held) -> bool:
+    def _validate(self, held: _OpenBatch) -> bool:
         writer = held.writer
         if writer.batch.cancelling:
             writer.end("cancelled")
             return False
         if not held.check and sum(bool(each.check) for each in self._held.values()) < _MOST_CHECKS:
-            held.check = Check(self._intake, writer.batch)
+            held.check = InputCheck(self._intake, writer.batch)
         if (check := held.check) and check.advance():
             held.check = None
             if check.problems:
                 writer.end("failed", check.problems)
             else:
-                writer.write(total=check.census.total, model=check.census.model)
+                writer.write(total=check.seen.total, model=check.seen.model)
         return True

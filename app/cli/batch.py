@@ -9,11 +9,11 @@ from typing import IO, Any, get_args
 
 import click
 
+from app.batches.readers.input_file import InputFile
 from app.batches.readers.recipe import Format, Recipe
-from app.batches.readers.source import Source
 from app.batches.settings import MOST_FILE_BYTES
 from app.batches.text import BadInput
-from app.cli.batching.flow import Flow, Options, say
+from app.cli.batching.command_run import CommandRun, RunOptions, say
 from app.cli.batching.results import OutputFile, Results
 from app.cli.client import Client, ClientSettings, printable
 from app.cli.options import with_settings
@@ -93,25 +93,25 @@ def command(
     """
     _check_output(file, output)
     recipe, client, name = Recipe(**reading), Client(settings), Path(str(file.name)).name
-    options, flow = Options(retry_failed, cancel, completion_window, recipe.max_tokens), None
+    options, run = RunOptions(retry_failed, cancel, completion_window, recipe.max_tokens), None
     try:
         with ExitStack() as stack:
             copy, requests, answers = (stack.enter_context(TemporaryFile()) for _ in range(3))
             # The rows are read again at the end, hours later, when FILE may have been edited.
             while copy.tell() <= MOST_FILE_BYTES and (piece := file.read(1 << 20)):
                 copy.write(piece)
-            source = Source(copy, name, recipe)
+            source = InputFile(copy, name, recipe)
             for note in source.notes:
                 say(note)
             written = OutputFile(output, source)
-            flow = Flow(client, source, name, written, options)
-            flow.run(requests, Results(answers))
+            run = CommandRun(client, source, name, written, options)
+            run.run(requests, Results(answers))
     except BadInput as error:
         raise Refusal(400, error.code, printable(f"{name}: {error.message}")) from None
     except OSError as error:
         raise Refusal(500, "file_error", f"{error.strerror or error}: {error.filename or output}.") from None
     except KeyboardInterrupt:
-        if flow and flow.ticket_path.exists():
+        if run and run.bookmark_path.exists():
             say("\nThe batch runs on. The same command re-attaches to it; with --cancel, it stops it.")
         sys.exit(EXIT_INTERRUPTED)
     _summarise(written)

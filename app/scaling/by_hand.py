@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 
 from app.scaling import models, storage
-from app.scaling.handshake import BoardDown, Coordinator
+from app.scaling.handshake import Coordinator, DecisionStoreDown
 from app.scaling.settings import EtcdSettings
 from app.scaling.storage import DecisionEntry, ModelPlan, PlannerReport
 from tasks.engine import Role
@@ -21,18 +21,18 @@ def set_counts(
 ) -> str:
     """Returns a sentence on how far it has come. With `wait`, that is all the way, or it raises."""
     planner = storage.get(store, "planner", PlannerReport)
-    if wait and planner and planner.board != storage.board_kind(settings):
+    if wait and planner and planner.board != storage.decision_store_kind(settings):
         raise SetupError(
             f"The clock keeps decisions in {planner.board}: --wait needs the same ETCD_URL as it has."
         )
     namespace = models.pin(store, model, counts).namespace
     deadline = time.monotonic() + (wait or PUBLISH_WAIT)
     try:
-        with contextlib.closing(storage.open_board(store, settings)) as board:
+        with contextlib.closing(storage.open_decision_store(store, settings)) as decisions:
             if planner:
                 decision_id = _published_by_clock(store, model, counts, deadline)
             else:
-                decision_id = _publish(store, Coordinator(board, namespace), model, counts)
+                decision_id = _publish(store, Coordinator(decisions, namespace), model, counts)
             if decision_id is None:
                 held = "The counts are set, but not published yet; `inferq scale` without counts shows why."
                 if wait:
@@ -41,12 +41,12 @@ def set_counts(
             if not wait:
                 return f"Decision {decision_id} is published."
             tries = 1 + max(0, int((deadline - time.monotonic()) / POLL))
-            if not Coordinator(board, namespace).wait_for_completion(POLL, tries):
+            if not Coordinator(decisions, namespace).wait_for_completion(POLL, tries):
                 raise Refusal(
                     504, "unacknowledged", f"Decision {decision_id} was not carried out within {wait:g} s."
                 )
             return f"Decision {decision_id} is carried out."
-    except BoardDown as error:
+    except DecisionStoreDown as error:
         raise Refusal(503, "board_down", f"The counts are set, but {error}.") from None
 
 

@@ -1,4 +1,4 @@
-"""The handshake's board on etcd, under `v1/{namespace}/planner/`. Import it only when etcd is used."""
+"""The decision store on etcd, under `v1/{namespace}/planner/`. Import it only when etcd is used."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 from urllib.parse import SplitResult, unquote, urlsplit
 
-from app.scaling.handshake import BoardDown
+from app.scaling.handshake import DecisionStoreDown
 from app.scaling.settings import EtcdSettings
 from tasks.runtime.errors import SetupError
 
@@ -30,7 +30,7 @@ finally:
 _GRPC_OPTIONS = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
 
 
-class EtcdBoard:
+class EtcdDecisions:
     def __init__(self, settings: EtcdSettings) -> None:
         self._settings = settings
         self._endpoints = [_endpoint(url) for url in (settings.etcd_url or "").split(",")]
@@ -85,7 +85,7 @@ class EtcdBoard:
                     if answer.events or answer.compact_revision:
                         return
                     if answer.canceled:
-                        raise BoardDown(f"etcd refused a watch: {answer.cancel_reason}")
+                        raise DecisionStoreDown(f"etcd refused a watch: {answer.cancel_reason}")
             except grpc.RpcError:
                 # Either side may end the stream at its deadline, and etcd gives that no code of its own.
                 if time.monotonic() < deadline - 0.01:
@@ -115,7 +115,7 @@ class EtcdBoard:
             cause = (
                 error.details() if isinstance(error, grpc.RpcError) else str(error) or type(error).__name__
             )
-            raise BoardDown(f"etcd at {endpoint.netloc.rpartition('@')[2]} failed: {cause}") from None
+            raise DecisionStoreDown(f"etcd at {endpoint.netloc.rpartition('@')[2]} failed: {cause}") from None
 
     def _dial(self, endpoint: SplitResult) -> Any:
         settings, host = self._settings, endpoint.hostname or ""

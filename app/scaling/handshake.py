@@ -1,7 +1,7 @@
 """The decision handshake of NVIDIA Dynamo's VirtualConnector, with one more count for mixed workers.
 
 The coordinator writes counts and a rising `decision_id`. The client carries them out and writes that id
-to `scaled_decision_id`. Both work on a Board: etcd (etcd.py) or Redis (redis_board.py).
+to `scaled_decision_id`. Both work on a DecisionStore: etcd (etcd.py) or Redis (redis_decisions.py).
 """
 
 import time
@@ -23,12 +23,12 @@ SCALED_ID = "scaled_decision_id"
 Outcome = Literal["published", "unchanged", "skipped"]
 
 
-class BoardDown(Exception):
-    """The board did not answer. Its text holds no password."""
+class DecisionStoreDown(Exception):
+    """The decision store did not answer. Its text holds no password."""
 
 
-class Board(Protocol):
-    """Short text values by namespace and key. A revision marks a moment in the whole board's history."""
+class DecisionStore(Protocol):
+    """Short text values by namespace and key. A revision marks a moment in the whole store's history."""
 
     def read(self, namespace: str) -> tuple[dict[str, str], str]:
         """A namespace's values, and the revision at which they were read."""
@@ -58,15 +58,15 @@ class Decision:
 
 
 class _Party:
-    def __init__(self, board: Board, namespace: str) -> None:
-        self.board = board
+    def __init__(self, store: DecisionStore, namespace: str) -> None:
+        self.store = store
         self.namespace = namespace
         self._values: dict[str, str] = {}
         self._revision = ""
         self._decision = Decision()
 
     def _read(self) -> Decision:
-        values, self._revision = self.board.read(self.namespace)
+        values, self._revision = self.store.read(self.namespace)
         if values != self._values:  # so that one bad value is logged once, not at every poll
             self._values, self._decision = values, self._parse(values)
         return self._decision
@@ -89,17 +89,17 @@ class _Party:
 
 
 class Coordinator(_Party):
-    """The planner's side. It reads the board before each write, so any clock may take over from another."""
+    """The planner's side. It reads before each write, so any clock may take over from another."""
 
     def __init__(
         self,
-        board: Board,
+        store: DecisionStore,
         namespace: str,
         *,
         max_wait: float = 1800.0,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        super().__init__(board, namespace)
+        super().__init__(store, namespace)
         self._max_wait = max_wait
         self._clock = clock
         self._first_skip: tuple[int, float] | None = None  # the id that held a decision up, and since when
@@ -125,7 +125,7 @@ class Coordinator(_Party):
         # Past the acknowledged id too, so that an old acknowledgement cannot cover it if the id was lost.
         values = {DECISION_ID: str(max(last.id, last.scaled_id) + 1)}
         values |= {COUNT_KEYS[role]: str(count) for role, count in counts.items()}
-        if not self.board.write(self.namespace, values, {DECISION_ID: self._values.get(DECISION_ID)}):
+        if not self.store.write(self.namespace, values, {DECISION_ID: self._values.get(DECISION_ID)}):
             return "skipped"  # another coordinator came first
         self._values = self._values | values
         self._decision = self._parse(self._values)
@@ -138,7 +138,7 @@ class Coordinator(_Party):
             try:
                 if self.load().acknowledged:
                     return True
-            except BoardDown as error:
+            except DecisionStoreDown as error:
                 log.warning("handshake.board_down", error=str(error))
         return False
 
@@ -166,7 +166,7 @@ class DecisionReader(_Party):
         """Acknowledge a decision. The acknowledged id never goes back."""
         while self._read().scaled_id < decision.id:
             unchanged = {SCALED_ID: self._values.get(SCALED_ID)}
-            if self.board.write(self.namespace, {SCALED_ID: str(decision.id)}, unchanged):
+            if self.store.write(self.namespace, {SCALED_ID: str(decision.id)}, unchanged):
                 return
 
     def _has_news(self) -> bool:
@@ -178,7 +178,7 @@ class DecisionReader(_Party):
 
 
 def wait_for_any(clients: Sequence[DecisionReader], timeout: float) -> bool:
-    """Wait on clients of one board. Each round reads, then watches from that read's revision, so neither
+    """Wait on clients of one store. Each round reads, then watches from that read's revision, so neither
     a reconnect nor a compaction can hide a decision."""
     deadline = time.monotonic() + timeout
     while True:
@@ -187,10 +187,10 @@ def wait_for_any(clients: Sequence[DecisionReader], timeout: float) -> bool:
                 return True
             if (left := deadline - time.monotonic()) > 0:
                 # Read again now and then, in case the connection has died in silence.
-                clients[0].board.watch(
+                clients[0].store.watch(
                     {client.namespace: client._revision for client in clients}, min(left, 10)
                 )
-        except BoardDown:
+        except DecisionStoreDown:
             time.sleep(max(0, min(0.25, deadline - time.monotonic())))
         if time.monotonic() >= deadline:
             return False

@@ -48,7 +48,7 @@ class Load(Struct, frozen=True):
         return self.rate + min(max(0.0, self.growth) * seconds, self.rate / 2)
 
 
-class Gauge(Struct, frozen=True):
+class LoadAverages(Struct, frozen=True):
     """What `observe` carries from one reading to the next."""
 
     at: float | None = None
@@ -60,12 +60,12 @@ class Gauge(Struct, frozen=True):
     load: Load = Load()
 
 
-def observe(now: float, reading: CounterReading, gauge: Gauge, window: float) -> Gauge:
-    old = gauge.load
-    step = _difference(reading.counters, gauge.last)
+def observe(now: float, reading: CounterReading, averages: LoadAverages, window: float) -> LoadAverages:
+    old = averages.load
+    step = _difference(reading.counters, averages.last)
     # A job that waited at the last reading may be between the queue and a node at this one.
     live = reading.backlog or reading.running or old.backlog
-    active = gauge.at is None or step is None or step.arrivals or live
+    active = averages.at is None or step is None or step.arrivals or live
     load = replace(
         old,
         measured=False,
@@ -73,14 +73,14 @@ def observe(now: float, reading: CounterReading, gauge: Gauge, window: float) ->
         oldest_wait=reading.oldest_wait,
         active_at=now if active else old.active_at,
     )
-    if step is None or gauge.at is None or now <= gauge.at:
-        return replace(gauge, at=now, last=reading.counters, load=load)
+    if step is None or averages.at is None or now <= averages.at:
+        return replace(averages, at=now, last=reading.counters, load=load)
 
-    seconds = now - gauge.at
+    seconds = now - averages.at
     expected = old.rate * seconds
     surging = step.arrivals > 1.5 * expected + 4 * math.sqrt(expected + 1)
     # Two readings in a row far beyond chance are a new level, not a burst: the averages start afresh.
-    watched = seconds if surging and gauge.surging else gauge.watched + seconds
+    watched = seconds if surging and averages.surging else averages.watched + seconds
     watched = max(watched, window / 12)  # a moment's arrivals are no rate
 
     def average(value: float, new: float, span: float) -> float:
@@ -89,11 +89,11 @@ def observe(now: float, reading: CounterReading, gauge: Gauge, window: float) ->
 
     rate_now = step.arrivals / seconds
     rate = average(old.rate, rate_now, window / 2)
-    slow_rate = average(gauge.slow_rate, rate_now, window / 2 * TREND_WINDOWS)
+    slow_rate = average(averages.slow_rate, rate_now, window / 2 * TREND_WINDOWS)
     # While nothing finishes, the last known lengths and speeds stay.
     kept = math.exp(-seconds / (window / 2)) if step.finished else 1.0
     recent = Counters(
-        *(kept * total + new for total, new in zip(astuple(gauge.recent), astuple(step), strict=True))
+        *(kept * total + new for total, new in zip(astuple(averages.recent), astuple(step), strict=True))
     )
     # An answer of unknown length counts as one token, so that its time still counts.
     prompt_tokens, answer_tokens = (
@@ -115,7 +115,7 @@ def observe(now: float, reading: CounterReading, gauge: Gauge, window: float) ->
         most_live=max(reading.running + reading.backlog, old.most_live * faded),
         running=average(old.running, reading.running, window / 2),
     )
-    return Gauge(now, reading.counters, recent, watched, slow_rate, surging, load)
+    return LoadAverages(now, reading.counters, recent, watched, slow_rate, surging, load)
 
 
 def _difference(new: Counters | None, old: Counters | None) -> Counters | None:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from app.scaling import storage
 from app.scaling.declaration import MOST_WORKERS, Declaration, ModelSpec, PoolSpec, invalid, parse_spec
-from app.scaling.handshake import Board, BoardDown
+from app.scaling.handshake import DecisionStore, DecisionStoreDown
 from app.scaling.settings import EtcdSettings
 from tasks.engine import Role
 from tasks.queue import models
@@ -95,9 +95,9 @@ def remove(store: Store, model: str) -> str:
     }[verdict]
 
 
-def forget(store: Store, board: Board, declaration: Declaration) -> None:
+def forget(store: Store, decisions: DecisionStore, declaration: Declaration) -> None:
     """Delete all that scaling holds of a model."""
-    board.clear(declaration.namespace)
+    decisions.clear(declaration.namespace)
     store.execute(
         ("DEL", storage.key(store, "pins", declaration.model)),
         ("HDEL", storage.key(store, "plans"), declaration.model),
@@ -178,10 +178,10 @@ def declare_local(
         declare(store, model, spec, from_up=True)
 
 
-def name_local(store: Store, board: Board, unnamed: Declaration, model: str) -> None:
+def name_local(store: Store, decisions: DecisionStore, unnamed: Declaration, model: str) -> None:
     """Its namespace stays, and with it the worker that told the name."""
     if old := scaled(store).get(model):
-        forget(store, board, old)
+        forget(store, decisions, old)
     store.redis.hset(storage.key(store, "namespaces"), unnamed.namespace, model)
     _save(store, replace(unnamed, model=model))
     store.redis.delete(storage.key(store, "unnamed"))
@@ -196,9 +196,12 @@ def forget_local(store: Store, etcd: EtcdSettings) -> None:
     for declaration in (*scaled(store).values(), storage.get(store, "unnamed", Declaration)):
         if declaration and declaration.from_up:
             # With etcd down its last count stays there, and the planner lowers it in time.
-            with suppress(BoardDown), closing(storage.open_board(store, etcd)) as board:
-                board.clear(declaration.namespace)
-            forget(store, storage.open_board(store, EtcdSettings()), declaration)
+            with (
+                suppress(DecisionStoreDown),
+                closing(storage.open_decision_store(store, etcd)) as decisions,
+            ):
+                decisions.clear(declaration.namespace)
+            forget(store, storage.open_decision_store(store, EtcdSettings()), declaration)
     store.redis.delete(storage.key(store, "unnamed"))
 
 

@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from app.scaling import models, storage
 from app.scaling.declaration import Declaration
 from app.scaling.gpu_shares import GpuRequest, share
-from app.scaling.handshake import UNSET, BoardDown, Coordinator
+from app.scaling.handshake import UNSET, Coordinator, DecisionStoreDown
 from app.scaling.load import CounterReading, Counters, observe
-from app.scaling.policy import Advice, Memory, PoolLimits, Supply, plan
+from app.scaling.policy import Advice, PoolHistory, PoolLimits, Supply, plan
 from app.scaling.providers import Pool
 from app.scaling.settings import PlannerSettings
 from app.scaling.storage import DecisionEntry, ModelPlan, PlannerReport, PoolReport, ScalerReport
@@ -52,7 +52,7 @@ class Planner:
     def __init__(self, store: Store, settings: PlannerSettings) -> None:
         self._store = store
         self._settings = settings
-        self._board = storage.open_board(store, settings)
+        self._decision_store = storage.open_decision_store(store, settings)
         self._coordinators: dict[str, Coordinator] = {}
         self._sleeping: list[str] = []
         self._due = 0.0
@@ -77,16 +77,16 @@ class Planner:
         try:
             if declarations := list(models.scaled(store).values()):
                 self._plan(now, declarations, scaler, budget)
-        except BoardDown as error:
+        except DecisionStoreDown as error:
             problem = str(error)
         if bool(problem) != bool(self._problem):
             log.warning("planner.paused", why=problem) if problem else log.info("planner.resumed")
         self._problem = problem
-        report = PlannerReport(storage.board_kind(settings), settings.advice_only, budget, problem)
+        report = PlannerReport(storage.decision_store_kind(settings), settings.advice_only, budget, problem)
         storage.put(store, "planner", report, 2 * settings.plan_interval + 10)
 
     def close(self) -> None:
-        self._board.close()
+        self._decision_store.close()
 
     def _plan(
         self, now: float, declarations: list[Declaration], scaler: ScalerReport | None, budget: int | None
@@ -111,7 +111,7 @@ class Planner:
             coordinator.load()
         else:
             coordinator = Coordinator(
-                self._board, declaration.namespace, max_wait=self._settings.decision_wait
+                self._decision_store, declaration.namespace, max_wait=self._settings.decision_wait
             )
         workers = {role: in_pool(nodes, declaration.model, role) for role in declaration.spec.pools}
         return _Model(declaration, coordinator, last, storage.pins(self._store, declaration.model), workers)
@@ -122,25 +122,25 @@ class Planner:
         settings, declaration, state = self._settings, model.declaration, model.plan
         if now - state.at > 3 * settings.plan_interval + 30:
             # Nobody planned in between, so that time is not held against starting workers.
-            state.memories = {role: replace(memory, asked=()) for role, memory in state.memories.items()}
+            state.memories = {role: replace(history, asked=()) for role, history in state.memories.items()}
         running = sum(worker.running for workers in model.workers.values() for worker in workers)
         state.gauge = observe(now, _reading(stats, running), state.gauge, settings.plan_window)
 
         for role, pool in declaration.spec.pools.items():
             report = scaler.pools.get(Pool(declaration, role).type) if scaler else None
             supply = model.supply[role] = self._supply(model, role, scaler, report)
-            advice, memory = plan(
+            advice, history = plan(
                 now,
                 self._limits(declaration, role),
                 supply,
                 state.gauge.load,
-                state.memories.get(role, Memory()),
+                state.memories.get(role, PoolHistory()),
             )
-            if report and report.problem and memory.retry_at > now:
+            if report and report.problem and history.retry_at > now:
                 advice = replace(advice, reason=f"{advice.reason} ({report.problem})")
             if role in model.pins or pool.max is None:
-                memory = replace(memory, asked=(), retry_at=0.0)
-            state.memories[role] = memory
+                history = replace(history, asked=(), retry_at=0.0)
+            state.memories[role] = history
             if declaration.removed:
                 if model.coordinator.state.counts[role] != UNSET:
                     model.advice[role] = Advice(0, 0, "the model was removed")
@@ -225,7 +225,7 @@ class Planner:
             if (
                 gone or now - declaration.removed > LONGEST_REMOVAL
             ) and declaration.model not in models.declared(store):
-                models.forget(store, self._board, declaration)
+                models.forget(store, self._decision_store, declaration)
         elif not state.gauge.load.backlog and 0 in (advice.count for advice in model.advice.values()):
             self._sleeping.append(declaration.model)
 

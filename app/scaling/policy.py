@@ -1,4 +1,4 @@
-"""How many workers a pool should have. Pure: `plan` maps what is known now to an advice and a new memory.
+"""How many workers a pool should have. Pure: `plan` maps what is known now to an advice and a new history.
 
 Load is counted in busy slots: the arrival rate times the seconds that a request of the recent prompt and
 answer lengths holds a slot at the measured speeds. A pool gets enough slots that, by Erlang's C formula,
@@ -38,7 +38,7 @@ class Supply(Struct, frozen=True):
     blamed: bool = True  # whether the model's backlog waits for this pool
 
 
-class Memory(Struct, frozen=True):
+class PoolHistory(Struct, frozen=True):
     asked: tuple[float, ...] = ()  # when each starting worker was asked for, oldest first
     ready: int = 0
     start_seconds: float = 0.0  # measured; 0 until a worker has started
@@ -54,41 +54,45 @@ class Advice(Struct, frozen=True):
     reason: str
 
 
-def plan(now: float, limits: PoolLimits, supply: Supply, load: Load, memory: Memory) -> tuple[Advice, Memory]:
-    memory = _follow_starts(now, limits, supply, memory)
+def plan(
+    now: float, limits: PoolLimits, supply: Supply, load: Load, history: PoolHistory
+) -> tuple[Advice, PoolHistory]:
+    history = _follow_starts(now, limits, supply, history)
     desired = supply.desired
 
-    if overdue := sum(now - asked > limits.start_deadline for asked in memory.asked):
+    if overdue := sum(now - asked > limits.start_deadline for asked in history.asked):
         reason = f"withdrew {_workers(overdue)} that did not arrive within {limits.start_deadline:g} s"
-        memory = replace(memory, retry_at=now + limits.start_retry)
-        return Advice(desired - overdue, desired - overdue, reason), memory
+        history = replace(history, retry_at=now + limits.start_retry)
+        return Advice(desired - overdue, desired - overdue, reason), history
 
-    need, reason = _need(now, limits, supply, load, memory)
+    need, reason = _need(now, limits, supply, load, history)
     if need > limits.max:
         need, reason = limits.max, f"{reason}; the maximum is {limits.max}"
     elif need < limits.min:
         need, reason = limits.min, f"{reason}; the minimum is {limits.min}"
-    memory = _remember(now, need, limits, desired, memory)
+    history = _remember(now, need, limits, desired, history)
 
-    if need > desired and now < memory.retry_at:
-        return Advice(desired, desired, f"{reason}; pausing after a worker that did not arrive"), memory
+    if need > desired and now < history.retry_at:
+        return Advice(desired, desired, f"{reason}; pausing after a worker that did not arrive"), history
     if need >= desired or desired > limits.max:
-        return Advice(need, need, reason), memory
-    waited = now - (memory.tight_at or 0)
+        return Advice(need, need, reason), history
+    waited = now - (history.tight_at or 0)
     if (load.backlog and supply.blamed) or (need and waited < limits.scale_down_delay):
-        return Advice(desired, need, f"{reason}; not shrinking yet"), memory
-    count = min(desired, memory.needs[0][1]) if need else 0
-    return Advice(count, need, reason), memory
+        return Advice(desired, need, f"{reason}; not shrinking yet"), history
+    count = min(desired, history.needs[0][1]) if need else 0
+    return Advice(count, need, reason), history
 
 
-def _need(now: float, limits: PoolLimits, supply: Supply, load: Load, memory: Memory) -> tuple[int, str]:
+def _need(
+    now: float, limits: PoolLimits, supply: Supply, load: Load, history: PoolHistory
+) -> tuple[int, str]:
     live = load.backlog + supply.running
     if not live and not supply.desired:
         return 0, "no job is waiting"
     if not live and load.measured and now - load.active_at >= limits.idle_timeout:
         return 0, f"no job for {limits.idle_timeout:g} s"
     least = 0 if supply.outside_slots else 1
-    if not memory.worker_slots or not (supply.desired or supply.outside_slots):
+    if not history.worker_slots or not (supply.desired or supply.outside_slots):
         first = 1 if load.backlog else least
         return max(supply.desired, first), f"{load.backlog} waiting, and no worker serves yet"
     if not load.measured:
@@ -100,13 +104,13 @@ def _need(now: float, limits: PoolLimits, supply: Supply, load: Load, memory: Me
     prefill = load.prompt_tokens * load.prefill_pace
     hold = prefill if limits.role == "prefill" else prefill + load.answer_tokens * load.busy_decode_pace
     if hold:
-        slots = _slots(limits, supply, load, prefill, hold, memory.start_seconds)
+        slots = _slots(limits, supply, load, prefill, hold, history.start_seconds)
         reason = (
             f"{load.rate:.3g} requests/s of {hold:.3g} s each and {backlog} waiting need {slots:.0f} slots"
         )
     else:  # nothing has finished, so only the live jobs tell
         slots, reason = supply.running + backlog, f"{supply.running} running and {backlog} waiting"
-    need = max(least, math.ceil((slots - supply.outside_slots) / memory.worker_slots - 1e-9))
+    need = max(least, math.ceil((slots - supply.outside_slots) / history.worker_slots - 1e-9))
 
     if backlog and load.oldest_wait > limits.first_token_target and need <= supply.ready >= supply.desired:
         need, reason = supply.ready + 1, f"a job has waited {load.oldest_wait:.1f} s"
@@ -158,27 +162,27 @@ def _staff(busy: float, patience: float) -> int:
                 return slots
 
 
-def _follow_starts(now: float, limits: PoolLimits, supply: Supply, memory: Memory) -> Memory:
-    arrived = max(0, supply.ready - memory.ready)
-    start_seconds = memory.start_seconds
-    for asked in memory.asked[:arrived]:
+def _follow_starts(now: float, limits: PoolLimits, supply: Supply, history: PoolHistory) -> PoolHistory:
+    arrived = max(0, supply.ready - history.ready)
+    start_seconds = history.start_seconds
+    for asked in history.asked[:arrived]:
         start_seconds = (start_seconds + now - asked) / 2 if start_seconds else now - asked
     starting = max(0, supply.desired - supply.ready)
-    left = memory.asked[arrived:]
+    left = history.asked[arrived:]
     # A lower count has withdrawn the overdue ones first, and then the newest.
     withdrawn = min(max(0, len(left) - starting), sum(now - asked > limits.start_deadline for asked in left))
     asked_at = (*left[withdrawn:], *[now] * starting)[:starting]
-    worker_slots = supply.slots / supply.ready if supply.ready else memory.worker_slots
+    worker_slots = supply.slots / supply.ready if supply.ready else history.worker_slots
     return replace(
-        memory, asked=asked_at, ready=supply.ready, start_seconds=start_seconds, worker_slots=worker_slots
+        history, asked=asked_at, ready=supply.ready, start_seconds=start_seconds, worker_slots=worker_slots
     )
 
 
-def _remember(now: float, need: int, limits: PoolLimits, desired: int, memory: Memory) -> Memory:
+def _remember(now: float, need: int, limits: PoolLimits, desired: int, history: PoolHistory) -> PoolHistory:
     """A pool that was too large for the whole delay shrinks to the highest need of its second half."""
-    needs = [(at, old) for at, old in memory.needs if old > need and now - at < limits.scale_down_delay / 2]
-    tight_at = now if need >= desired or memory.tight_at is None else memory.tight_at
-    return replace(memory, needs=(*needs, (now, need)), tight_at=tight_at)
+    needs = [(at, old) for at, old in history.needs if old > need and now - at < limits.scale_down_delay / 2]
+    tight_at = now if need >= desired or history.tight_at is None else history.tight_at
+    return replace(history, needs=(*needs, (now, need)), tight_at=tight_at)
 
 
 def _workers(count: int) -> str:

@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from app.scaling.change import Change, replicas
 from app.scaling.providers import Inventory, Member, Pool, Provider, ScaleRequest
+from app.scaling.request_builder import RequestBuilder, replicas
 from app.scaling.settings import ScalerSettings
 from app.scaling.storage import PoolReport
 from app.scaling.workers import PoolWorker
@@ -83,7 +83,7 @@ class Reconciler:
         for gone in self._leaving_since.keys() - {member.address for member in inventory.members}:
             del self._leaving_since[gone]
 
-        change, reports = Change(inventory), {}
+        change, reports = RequestBuilder(inventory), {}
         for pool in pools:
             problem = inventory.problems.get(pool.type)
             if (count := inventory.counts.get(pool.type)) is None:
@@ -130,7 +130,7 @@ class Reconciler:
         return True
 
     def _shrink(
-        self, now: float, pool: Pool, live: list[_Replica], count: int, want: int, change: Change
+        self, now: float, pool: Pool, live: list[_Replica], count: int, want: int, change: RequestBuilder
     ) -> list[_Replica]:
         """Set the count, which falls only as drained replicas go. Returns those that stay."""
         have = min(len(live), count)  # more than its count, as in a rollout, is the platform's affair
@@ -155,7 +155,9 @@ class Reconciler:
             self._leaving_since.pop(replica.address, None)
         return live[surplus:]
 
-    def _replace_failed(self, now: float, pool: Pool, staying: list[_Replica], change: Change) -> None:
+    def _replace_failed(
+        self, now: float, pool: Pool, staying: list[_Replica], change: RequestBuilder
+    ) -> None:
         failed = []
         for replica in staying:
             if replica.serving:

@@ -10,7 +10,7 @@ import redis
 
 from app.scaling import models, storage
 from app.scaling.declaration import MOST_WORKERS, Declaration
-from app.scaling.handshake import BoardDown, Decision, DecisionReader, wait_for_any
+from app.scaling.handshake import Decision, DecisionReader, DecisionStoreDown, wait_for_any
 from app.scaling.providers import Inventory, Pool, Provider, ProviderError
 from app.scaling.reconcile import Reconciler
 from app.scaling.settings import ScalerSettings
@@ -35,11 +35,11 @@ class Scaler:
         self._interval = settings.scaler_interval or getattr(provider, "interval", 2.0)
         self._term = 2 * self._interval + 8
         self._lease = Lease(store, SCALER_LEASE, self._term, socket.gethostname())
-        self._board = storage.open_board(store, settings)
+        self._decision_store = storage.open_decision_store(store, settings)
         self._reconciler = Reconciler(provider, self._drain, settings)
         self._clients: dict[str, DecisionReader] = {}
         self._declarations: dict[str, Declaration] = {}
-        self._report = ScalerReport(name, storage.board_kind(settings))
+        self._report = ScalerReport(name, storage.decision_store_kind(settings))
 
     def serve(self, stop: threading.Event) -> None:
         """Run passes until `stop` is set. Of several scalers one leads, and the others stand by."""
@@ -64,7 +64,7 @@ class Scaler:
             self.close()
 
     def run(self) -> None:
-        """One pass. While the board is down, every pool keeps its count."""
+        """One pass. While the decision store is down, every pool keeps its count."""
         store, report = self._store, self._report
         unnamed = storage.get(store, "unnamed", Declaration)
         declarations = [unnamed] if unnamed else []
@@ -73,7 +73,7 @@ class Scaler:
         problem = None
         try:
             decisions = self._read_decisions([each for each in declarations if each is not unnamed])
-        except BoardDown as error:
+        except DecisionStoreDown as error:
             decisions, problem = {}, str(error)
         wanted = {pool.type: 1 for pool in pools if pool.declaration is unnamed}
         for pool in pools:
@@ -93,7 +93,7 @@ class Scaler:
                 if declaration.namespace in decisions:
                     decision = decisions[declaration.namespace]
                     problem = self._acknowledge(declaration, decision, report.pools) or problem
-        except (ProviderError, BoardDown) as error:
+        except (ProviderError, DecisionStoreDown) as error:
             problem = str(error)
         if problem != report.problem:
             log.warning("scaler.problem", problem=problem) if problem else log.info("scaler.recovered")
@@ -102,7 +102,7 @@ class Scaler:
 
     def close(self) -> None:
         self._let_go()
-        self._board.close()
+        self._decision_store.close()
         try:
             if self._lease.held:
                 self._store.redis.delete(storage.key(self._store, "scaler"))
@@ -123,7 +123,9 @@ class Scaler:
 
     def _read_decisions(self, declarations: list[Declaration]) -> dict[str, Decision]:
         names = [each.namespace for each in declarations]
-        self._clients = {name: self._clients.get(name) or DecisionReader(self._board, name) for name in names}
+        self._clients = {
+            name: self._clients.get(name) or DecisionReader(self._decision_store, name) for name in names
+        }
         return {name: client.get() for name, client in self._clients.items()}
 
     def _acknowledge(
@@ -150,7 +152,7 @@ class Scaler:
         if ready := [
             node for node in nodes if node.spec.worker in names and node.state == "ready" and node.spec.models
         ]:
-            models.name_local(self._store, self._board, unnamed, ready[0].spec.models[0])
+            models.name_local(self._store, self._decision_store, unnamed, ready[0].spec.models[0])
 
     def _drain(self, worker: str) -> int:
         # Read again: it may have been given a job since this pass began.

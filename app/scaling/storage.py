@@ -20,10 +20,10 @@ from typing import Literal, TypeVar
 import msgspec
 from msgspec import Struct
 
-from app.scaling.handshake import UNSET, Board
-from app.scaling.load import Gauge, Load
-from app.scaling.policy import Advice, Memory, Supply
-from app.scaling.redis_board import RedisBoard
+from app.scaling.handshake import UNSET, DecisionStore
+from app.scaling.load import Load, LoadAverages
+from app.scaling.policy import Advice, PoolHistory, Supply
+from app.scaling.redis_decisions import RedisDecisions
 from app.scaling.settings import EtcdSettings
 from tasks.engine import Role
 from tasks.redis.store import Store, ms
@@ -38,8 +38,8 @@ class ModelPlan(Struct):
     """The planner's last pass over a model."""
 
     at: float = 0.0
-    gauge: Gauge = Gauge()
-    memories: dict[Role, Memory] = {}
+    gauge: LoadAverages = LoadAverages()
+    memories: dict[Role, PoolHistory] = {}
     advice: dict[Role, Advice] = {}
     counts: dict[Role, int] = {}  # as published
     decision_id: int = UNSET
@@ -88,16 +88,16 @@ def key(store: Store, *parts: str) -> str:
     return store.key("scaling", *parts)
 
 
-def board_kind(settings: EtcdSettings) -> Literal["etcd", "redis"]:
+def decision_store_kind(settings: EtcdSettings) -> Literal["etcd", "redis"]:
     return "etcd" if settings.etcd_url else "redis"
 
 
-def open_board(store: Store, settings: EtcdSettings) -> Board:
+def open_decision_store(store: Store, settings: EtcdSettings) -> DecisionStore:
     if not settings.etcd_url:
-        return RedisBoard(store.redis, key(store, ""))
-    from app.scaling.etcd import EtcdBoard
+        return RedisDecisions(store.redis, key(store, ""))
+    from app.scaling.etcd import EtcdDecisions
 
-    return EtcdBoard(settings)
+    return EtcdDecisions(settings)
 
 
 def decode(text: bytes | str, kind: type[T]) -> T | None:

@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from app.batches.readers.document import LONGEST_LINE, Document
 from app.batches.readers.recipe import Template, find_columns, fold, listed, usual_columns
+from app.batches.readers.text_file import LONGEST_LINE, TextFile
 from app.batches.text import BadInput
 
 csv.field_size_limit(LONGEST_LINE)
@@ -41,9 +41,9 @@ class _Candidate:
 
 
 class Table:
-    def __init__(self, document: Document, template: Template | None, header_line: int | None = None) -> None:
-        self._document = document
-        found = _find_header(document, template, header_line)
+    def __init__(self, file: TextFile, template: Template | None, header_line: int | None = None) -> None:
+        self._file = file
+        found = _find_header(file, template, header_line)
         self.header_line, self._dialect = found.number, found.dialect
         self.header = [cell.strip() for cell in _trimmed(found.cells)]
         if len(self.header) > MOST_COLUMNS:
@@ -88,7 +88,7 @@ class Table:
         return self.template.fill(lambda field: cells[self._places[field]])
 
     def _records(self) -> Iterator[tuple[int, list[str]]]:
-        lines = (line for line in self._document.lines() if line[0] >= self.header_line)
+        lines = (line for line in self._file.lines() if line[0] >= self.header_line)
         records = _parse(lines, self._dialect, self.header_line)
         next(records)
         return records
@@ -150,11 +150,11 @@ def _record(lines: Iterable[tuple[int, str]]) -> str:
     return record
 
 
-def _candidates(document: Document, only: int | None) -> Iterator[_Candidate]:
+def _candidates(file: TextFile, only: int | None) -> Iterator[_Candidate]:
     """Each of the first rows, as it reads if it is the header."""
     head: list[tuple[int, str]] = []
     size = 0
-    for number, text in document.lines():
+    for number, text in file.lines():
         if (head or text.strip()) and number >= (only or 0):
             head.append((number, text))
             size += len(text)
@@ -177,8 +177,8 @@ def _candidates(document: Document, only: int | None) -> Iterator[_Candidate]:
             lines.popleft()
 
 
-def _find_header(document: Document, template: Template | None, only: int | None) -> _Candidate:
-    candidates = list(_candidates(document, only))
+def _find_header(file: TextFile, template: Template | None, only: int | None) -> _Candidate:
+    candidates = list(_candidates(file, only))
     if not candidates:
         raise BadInput(only, "missing_header", "There is no header row.")
     wanted = {fold(field) for field in template.fields} if template else None

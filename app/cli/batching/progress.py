@@ -17,7 +17,7 @@ _LINE_SECONDS = 10.0
 _RATE_SECONDS = 30.0
 
 
-class Meter:
+class RateMeter:
     """The rate is of the last half minute, and never counts what was done before this command began."""
 
     def __init__(self) -> None:
@@ -48,7 +48,10 @@ class Meter:
 
 
 def follow(batch: Json, refresh: Callable[[], Json]) -> Json:
-    console, meter = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True), Meter()
+    console, meter = (
+        Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True),
+        RateMeter(),
+    )
     columns = (BarColumn(), TextColumn("{task.description}", markup=False))
     told: set[str] = set()
     line_at = time.monotonic() + _LINE_SECONDS

@@ -13,10 +13,10 @@ from typing import IO, Any
 import msgspec
 
 from app.batches.lines import parse_line
-from app.batches.readers.document import Document
+from app.batches.readers.input_file import InputFile, InputRow
 from app.batches.readers.recipe import Template, fold
-from app.batches.readers.source import Item, Source
 from app.batches.readers.table import Table
+from app.batches.readers.text_file import TextFile
 from app.batches.spreadsheet import defuse
 from app.batches.text import BadInput
 from tasks.engine import Json
@@ -39,7 +39,7 @@ class Results:
         self._offsets[result["custom_id"]] = self._scratch.seek(0, os.SEEK_END)
         self._scratch.write(msgspec.json.encode(result) + b"\n")
 
-    def of(self, item: Item) -> Json:
+    def of(self, item: InputRow) -> Json:
         result: Json = {"custom_id": item.custom_id, "response": None}
         if item.custom_id in self:
             self._scratch.seek(self._offsets[item.custom_id])
@@ -54,7 +54,7 @@ class Results:
 class OutputFile:
     """A table, or JSON lines: by the name, else as the input is."""
 
-    def __init__(self, path: Path, source: Source) -> None:
+    def __init__(self, path: Path, source: InputFile) -> None:
         self.path, self._source, suffix = path, source, path.suffix.lower()
         self.is_table = suffix in (".csv", ".tsv") or (
             source.format == "table" and suffix not in (".jsonl", ".ndjson", ".json")
@@ -82,7 +82,7 @@ class OutputFile:
                     text.write(msgspec.json.encode(result).decode() + "\n")
             text.detach()
 
-    def _completed(self, item: Item, result: Json) -> Json:
+    def _completed(self, item: InputRow, result: Json) -> Json:
         body = {} if result["error"] else (result["response"] or {}).get("body") or {}
         self.rows += 1
         self.failed += bool(result["error"])
@@ -93,7 +93,7 @@ class OutputFile:
             result.setdefault("answer", answer_of(body) if body else None)
         return result
 
-    def _input(self, item: Item) -> Json:
+    def _input(self, item: InputRow) -> Json:
         named: Json = {}
         for name, cell in zip(self._source.header, item.cells, strict=True):
             named[_unused(name, list(named)) if name in named else name] = cell
@@ -102,8 +102,8 @@ class OutputFile:
     def recall(self, results: Results) -> None:
         """Adds the good results that the file already holds."""
         with self.path.open("rb") as stream:
-            document = Document(stream, most=None)
-            earlier = self._earlier_rows(document) if self.is_table else _earlier_lines(document)
+            file = TextFile(stream, most=None)
+            earlier = self._earlier_rows(file) if self.is_table else _earlier_lines(file)
             for item, (number, cells, result) in zip(self._source.items(), earlier, strict=False):
                 if result["error"]:
                     continue  # its prompt may well have been mended
@@ -118,8 +118,8 @@ class OutputFile:
                     more[0], "other_input", "It is beyond the input or --limit, and would be lost."
                 )
 
-    def _earlier_rows(self, document: Document) -> Iterator[tuple[int, list[str], Json]]:
-        table = Table(document, Template.of_column(self._added[0]), header_line=1)
+    def _earlier_rows(self, file: TextFile) -> Iterator[tuple[int, list[str], Json]]:
+        table = Table(file, Template.of_column(self._added[0]), header_line=1)
         if table.header[-2:] != self._added:
             raise BadInput(
                 table.header_line, "other_input", f"Its last columns are not {' and '.join(self._added)}."
@@ -128,8 +128,8 @@ class OutputFile:
             yield number, cells, {"answer": answer, "error": error.strip() or None}
 
 
-def _earlier_lines(document: Document) -> Iterator[tuple[int, list[str], Json]]:
-    for number, text in document.lines():
+def _earlier_lines(file: TextFile) -> Iterator[tuple[int, list[str], Json]]:
+    for number, text in file.lines():
         if text.strip():
             result = parse_line(number, text.encode())
             if not ("error" in result and isinstance(result.get("response"), dict | None)):

@@ -130,7 +130,7 @@ def test_it_outlasts_a_gateway_that_loses_an_answer_and_starts_one_batch(run, si
         return response
 
     monkeypatch.setattr(Client, "request", lose_the_first)
-    monkeypatch.setattr("app.cli.batching.remote._RETRY_SECONDS", 0)
+    monkeypatch.setattr("app.cli.batching.batches_api._RETRY_SECONDS", 0)
     (tmp_path / "in.txt").write_text("one")
     assert run("in.txt", "-o", "out.csv").exit_code == 0
     assert (table(tmp_path / "out.csv")[1:], sim.stats()["seen"]) == ([["one", answer("one"), ""]], 1)
@@ -143,7 +143,7 @@ def test_cancel_writes_what_there_is(run, sim, tmp_path, monkeypatch):
 
     (tmp_path / "in.jsonl").write_bytes(jsonl([line("stuck", sim={"hold": 1}), line("done")]))
     with monkeypatch.context() as patch:
-        patch.setattr("app.cli.batching.flow.follow", interrupt)
+        patch.setattr("app.cli.batching.command_run.follow", interrupt)
         assert run("in.jsonl", "-o", "out.csv").exit_code == 130
     assert run("in.jsonl", "-o", "out.csv", "--cancel").exit_code == 3
     assert table(tmp_path / "out.csv")[1:] == [

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
+from app.batches.readers.input_file import InputFile, request_lines
 from app.batches.readers.recipe import Recipe
-from app.batches.readers.source import Source, request_lines
 from app.batches.spreadsheet import defuse
 from app.batches.text import BadInput, numbered_lines
 from app.cli.batching.results import OutputFile, Results, answer_of
@@ -26,7 +26,7 @@ def prop(test):
 
 
 def source(data, name="in.csv", **recipe):
-    return Source(io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, Recipe(**recipe))
+    return InputFile(io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, Recipe(**recipe))
 
 
 def prompts(data, name="in.csv", **recipe):

@@ -10,9 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from app.scaling import handshake
-from app.scaling.etcd import EtcdBoard
-from app.scaling.handshake import BoardDown, Coordinator, Decision, DecisionReader, wait_for_any
-from app.scaling.redis_board import RedisBoard
+from app.scaling.etcd import EtcdDecisions
+from app.scaling.handshake import Coordinator, Decision, DecisionReader, DecisionStoreDown, wait_for_any
+from app.scaling.redis_decisions import RedisDecisions
 from app.scaling.settings import EtcdSettings
 from tasks.runtime.errors import SetupError
 from tests.app.scaling.etcd_server import EtcdServer
@@ -21,13 +21,13 @@ from tests.support import free_port
 
 
 def etcd_board(url, **settings):
-    return contextlib.closing(EtcdBoard(EtcdSettings(etcd_url=url, etcd_timeout=30, **settings)))
+    return contextlib.closing(EtcdDecisions(EtcdSettings(etcd_url=url, etcd_timeout=30, **settings)))
 
 
 @pytest.fixture(params=["etcd", "redis"])
 def board(request, redis_server):
     if request.param == "redis":
-        yield RedisBoard(redis_server.client, "handshake-test:")
+        yield RedisDecisions(redis_server.client, "handshake-test:")
         return
     with etcd_board(request.getfixturevalue("etcd_server").url) as board:
         yield board
@@ -180,7 +180,7 @@ def test_etcd_with_a_password_and_a_dead_first_endpoint(tmp_path):
         etcd.call("auth/user/grant", user="root", role="root")
         etcd.call("auth/enable")
         with etcd_board(f"{dead.url},{etcd.url}".replace("//", "//root:s3cret%2F@")) as board:
-            with pytest.raises(BoardDown) as failure:
+            with pytest.raises(DecisionStoreDown) as failure:
                 board.read("n")
             assert "s3cret" not in str(failure.value)
             _, revision = board.read("n")
@@ -194,7 +194,7 @@ def test_etcd_over_tls_with_a_client_certificate(tmp_path):
     etcd, url = EtcdServer(tmp_path, *trust, "--client-cert-auth"), f"https://127.0.0.1:{free_port()}"
     etcd.more_urls.append(url)
     with etcd:
-        with etcd_board(url, etcd_ca=certificate) as board, pytest.raises(BoardDown):
+        with etcd_board(url, etcd_ca=certificate) as board, pytest.raises(DecisionStoreDown):
             board.read("n")
         with etcd_board(url, etcd_ca=certificate, etcd_cert=certificate, etcd_key=key) as board:
             assert Coordinator(board, "n").update({"mixed": 1}) == "published"
@@ -203,7 +203,7 @@ def test_etcd_over_tls_with_a_client_certificate(tmp_path):
 @pytest.mark.parametrize("url", ["ftp://127.0.0.1", "http://", "http://127.0.0.1:port"])
 def test_a_bad_etcd_url_is_named(url):
     with pytest.raises(SetupError, match="ETCD_URL"):
-        EtcdBoard(EtcdSettings(etcd_url=url))
+        EtcdDecisions(EtcdSettings(etcd_url=url))
 
 
 def test_children_do_not_inherit_the_protobuf_variable():

@@ -192,7 +192,7 @@ def test_a_pool_that_a_new_declaration_leaves_out_is_emptied(store):
 
 def test_the_scaler_refuses_a_count_that_cannot_be_meant(store):
     namespace = declare(store).namespace
-    Coordinator(storage.open_board(store, EtcdSettings()), namespace).update({"mixed": 10**9})
+    Coordinator(storage.open_decision_store(store, EtcdSettings()), namespace).update({"mixed": 10**9})
     loop = Loop(store)
     loop.scaler.run()
     assert loop.cloud.members == []

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from app.scaling.gpu_shares import GpuRequest, share
-from app.scaling.load import CounterReading, Counters, Gauge, Load, observe
-from app.scaling.policy import Memory, PoolLimits, Supply, plan
+from app.scaling.load import CounterReading, Counters, Load, LoadAverages, observe
+from app.scaling.policy import PoolHistory, PoolLimits, Supply, plan
 from bench.planner import planned, replay
 from bench.planner_sim import Fleet, Hardware
 
@@ -27,7 +27,7 @@ STEADY = Load(
 
 def need(load=STEADY, slots=4, running=0, outside_slots=0, blamed=True, **limits):
     supply = Supply(2, 2, 2 * slots, running, outside_slots, blamed)
-    return plan(0, replace(LIMITS, **limits), supply, load, Memory())[0].need
+    return plan(0, replace(LIMITS, **limits), supply, load, PoolHistory())[0].need
 
 
 class Pool:
@@ -36,7 +36,7 @@ class Pool:
     def __init__(self, workers=0, **limits):
         self.limits = replace(LIMITS, **limits)
         self.desired = self.ready = workers
-        self.now, self.gauge, self.memory, self.counters = 0, Gauge(), Memory(), Counters()
+        self.now, self.gauge, self.memory, self.counters = 0, LoadAverages(), PoolHistory(), Counters()
         self.changes = []
 
     def run(self, seconds, rate=0, backlog=0, missing=False):
@@ -123,13 +123,13 @@ def test_silence_scales_down_and_missing_data_holds():
 
 
 def test_counters_that_were_reset_are_missing_data():
-    gauge = observe(0, CounterReading(Counters(arrivals=50)), Gauge(), 10)
+    gauge = observe(0, CounterReading(Counters(arrivals=50)), LoadAverages(), 10)
     assert observe(1, CounterReading(Counters(arrivals=60)), gauge, 10).load.rate == pytest.approx(10)
     assert not observe(1, CounterReading(Counters(arrivals=3)), gauge, 10).load.measured
 
 
 def test_a_job_that_has_just_left_the_queue_is_not_silence():
-    gauge = observe(0, CounterReading(Counters(), backlog=1), Gauge(), 10)
+    gauge = observe(0, CounterReading(Counters(), backlog=1), LoadAverages(), 10)
     assert observe(5, CounterReading(Counters()), gauge, 10).load.active_at == 5
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from app.scaling import change as change_module
-from app.scaling.change import Change
 from app.scaling.providers import Inventory, Member, load_provider
+from app.scaling.request_builder import RequestBuilder
 from app.scaling.settings import ScalerSettings
 from tasks.runtime.errors import SetupError
 from tests.app.scaling.support import Passes, pool
@@ -140,7 +140,7 @@ def test_the_hosts_of_a_replica_count_once_and_go_together():
     passes.serve({"a0": 1, "b0": 0})
     assert passes.run(2).done
     passes.run(1)
-    change = Change(provider.inventory)
+    change = RequestBuilder(provider.inventory)
     change.delete("b1")
     provider.submit(change.request())
     assert provider.requests == [({KIND: 1}, ["b0", "b1"])] * 2
@@ -148,7 +148,7 @@ def test_the_hosts_of_a_replica_count_once_and_go_together():
 
 def test_unknown_and_deleted_members_only_warn_and_counts_stop_at_zero(logged):
     events = logged(change_module)
-    change = Change(Listed(1, "a", "b", member("c", "deleting")).inventory)
+    change = RequestBuilder(Listed(1, "a", "b", member("c", "deleting")).inventory)
     for name in ("nobody", "c"):
         change.delete(name)
     assert change.request() is None

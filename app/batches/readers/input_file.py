@@ -8,10 +8,10 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from app.batches.lines import Census, check_request, parse_line
-from app.batches.readers.document import Document
+from app.batches.lines import RequestsSeen, check_request, parse_line
 from app.batches.readers.recipe import Format, Recipe, Template, find_columns, fold, usual_columns
 from app.batches.readers.table import Table
+from app.batches.readers.text_file import TextFile
 from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
 from app.batches.text import BadInput
 from tasks.engine import CHAT, ENDPOINTS, Json
@@ -23,18 +23,18 @@ _FORMATS: dict[str, Format] = {
 _LINE_FIELDS = ("text", "prompt", "line")
 
 
-class Item(NamedTuple):
+class InputRow(NamedTuple):
     number: int  # its first line in the file
     custom_id: str
     cells: list[str]  # what stands for it in a table of answers
     body: Json | None  # None: its prompt is empty
 
 
-class Source:
+class InputFile:
     def __init__(self, stream: IO[bytes], filename: str, recipe: Recipe) -> None:
-        self._recipe, self._document = recipe, Document(stream, recipe.encoding)
+        self._recipe, self._file = recipe, TextFile(stream, recipe.encoding)
         self._template = Template.of_recipe(recipe)
-        first = next(((number, text) for number, text in self._document.lines() if text.strip()), None)
+        first = next(((number, text) for number, text in self._file.lines() if text.strip()), None)
         if first is None:
             raise BadInput(None, "empty_file", "The file is empty.")
         self.format = recipe.format or self._guess(PurePath(filename).suffix.lower(), first[1])
@@ -43,7 +43,7 @@ class Source:
         self.has_requests = False  # its lines are OpenAI's
         self._table: Table | None = None
         if self.format == "table":
-            table = self._table = Table(self._document, self._template, recipe.header_line)
+            table = self._table = Table(self._file, self._template, recipe.header_line)
             self.header, self.delimiter = table.header, table.delimiter
             if not self._template:
                 self.notes.append(f"The prompts are in the column {table.template.fields[0]!r}.")
@@ -54,7 +54,7 @@ class Source:
         elif self._template and any(fold(name) not in _LINE_FIELDS for name in self._template.fields):
             raise BadInput(None, "missing_column", "Plain text has no columns: each line is {text}.")
 
-    def items(self) -> Iterator[Item]:
+    def items(self) -> Iterator[InputRow]:
         read = {"table": self._table_items, "jsonl": self._json_items, "text": self._text_items}[self.format]
         return itertools.islice(read(), self._recipe.limit)
 
@@ -80,35 +80,35 @@ class Source:
             if self.endpoint not in ENDPOINTS:
                 raise BadInput(number, "invalid_url", f"`url` must be one of {', '.join(ENDPOINTS)}.")
 
-    def _item(self, place: int, number: int, cells: list[str], prompt: str) -> Item:
+    def _item(self, place: int, number: int, cells: list[str], prompt: str) -> InputRow:
         body = {"messages": [{"role": "user", "content": prompt}]}
-        return Item(number, f"row-{place}", cells, self._recipe.shape(number, CHAT, body) if prompt else None)
+        return InputRow(
+            number, f"row-{place}", cells, self._recipe.shape(number, CHAT, body) if prompt else None
+        )
 
-    def _table_items(self) -> Iterator[Item]:
+    def _table_items(self) -> Iterator[InputRow]:
         assert self._table
         for place, (number, cells) in enumerate(self._table.rows(), 1):
             yield self._item(place, number, cells, self._table.prompt(cells))
 
     def _filled_lines(self) -> Iterator[tuple[int, tuple[int, str]]]:
-        return enumerate(
-            ((number, text.strip()) for number, text in self._document.lines() if text.strip()), 1
-        )
+        return enumerate(((number, text.strip()) for number, text in self._file.lines() if text.strip()), 1)
 
-    def _text_items(self) -> Iterator[Item]:
+    def _text_items(self) -> Iterator[InputRow]:
         template = self._template or Template.of_column("text")
         for place, (number, text) in self._filled_lines():
             yield self._item(
                 place, number, [text], template.fill(dict.fromkeys(template.fields, text).__getitem__)
             )
 
-    def _json_items(self) -> Iterator[Item]:
+    def _json_items(self) -> Iterator[InputRow]:
         for place, (number, text) in self._filled_lines():
             line = parse_line(number, text.encode())
             if self.has_requests:
                 yield self._request(number, line)
             elif "messages" in line and not self._template:
                 cell = _as_text(line["messages"])
-                yield Item(number, f"row-{place}", [cell], self._recipe.shape(number, CHAT, line))
+                yield InputRow(number, f"row-{place}", [cell], self._recipe.shape(number, CHAT, line))
             else:
                 template, places = find_columns(number, list(line), self._template)
                 values = list(line.values())
@@ -117,7 +117,7 @@ class Source:
                 )
                 yield self._item(place, number, [prompt], prompt)
 
-    def _request(self, number: int, line: Json) -> Item:
+    def _request(self, number: int, line: Json) -> InputRow:
         line = {"method": "POST", "url": self.endpoint} | line
         if isinstance(body := line.get("body"), dict):
             line["body"] = self._recipe.shape(number, self.endpoint, body)
@@ -125,25 +125,27 @@ class Source:
             check_request(number, line | {"body": {"model": "?"} | line["body"]}, self.endpoint)
         else:
             check_request(number, line, self.endpoint)
-        return Item(number, line["custom_id"], [line["custom_id"]], line["body"])
+        return InputRow(number, line["custom_id"], [line["custom_id"]], line["body"])
 
 
 def _as_text(value: Any) -> str:
     return value if isinstance(value, str) else "" if value is None else msgspec.json.encode(value).decode()
 
 
-def request_lines(source: Source, items: Iterable[Item], usual_model: Callable[[], str]) -> Iterator[bytes]:
+def request_lines(
+    source: InputFile, items: Iterable[InputRow], usual_model: Callable[[], str]
+) -> Iterator[bytes]:
     """A batch's input file. It is checked as the runner will check it, with the user's line numbers."""
-    census, size = Census(), 0
+    seen, size = RequestsSeen(), 0
     for item in items:
         if item.body is None:
             continue
-        if census.total == MOST_REQUESTS:
+        if seen.total == MOST_REQUESTS:
             cause = f"A batch may have {MOST_REQUESTS} requests at most. Split the file, or give --limit."
             raise BadInput(item.number, "too_many_requests", cause)
-        body = {"model": item.body.get("model") or census.model or usual_model()} | item.body
+        body = {"model": item.body.get("model") or seen.model or usual_model()} | item.body
         line = {"custom_id": item.custom_id, "method": "POST", "url": source.endpoint, "body": body}
-        census.add(item.number, check_request(item.number, line, source.endpoint))
+        seen.add(item.number, check_request(item.number, line, source.endpoint))
         packed = msgspec.json.encode(line) + b"\n"
         size += len(packed)
         if size > MOST_FILE_BYTES:

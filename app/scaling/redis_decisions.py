@@ -1,4 +1,4 @@
-"""The handshake's board on Redis, for clusters without etcd."""
+"""The handshake's decision store on Redis, for clusters without etcd."""
 
 import contextlib
 import json
@@ -7,7 +7,7 @@ from typing import Any
 
 import redis
 
-from app.scaling.handshake import BoardDown
+from app.scaling.handshake import DecisionStoreDown
 
 _CHANGES_LIFETIME = 3600
 
@@ -27,7 +27,7 @@ return {last and last[1] or '0-0', redis.call('HGETALL', KEYS[1])}
 """
 
 
-class RedisBoard:
+class RedisDecisions:
     """A hash for each namespace. Revisions are the ids of one stream, which only wakes watchers."""
 
     def __init__(self, client: redis.Redis, prefix: str) -> None:
@@ -77,7 +77,7 @@ def _answering() -> Iterator[None]:
     try:
         yield
     except redis.RedisError as error:
-        raise BoardDown(f"Redis failed: {error}") from error
+        raise DecisionStoreDown(f"Redis failed: {error}") from error
 
 
 def _text(raw: Any) -> str:

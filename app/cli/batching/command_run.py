@@ -9,12 +9,12 @@ from typing import IO
 
 import click
 
-from app.batches.readers.source import Source, request_lines
+from app.batches.readers.input_file import InputFile, request_lines
 from app.batches.text import BadInput
+from app.cli.batching.batches_api import BatchesApi
+from app.cli.batching.bookmark import VERSION, Bookmark, bookmark_path, read_bookmark, write_bookmark
 from app.cli.batching.progress import follow
-from app.cli.batching.remote import Remote
 from app.cli.batching.results import OutputFile, Results
-from app.cli.batching.ticket import VERSION, Ticket, read_ticket, ticket_path, write_ticket
 from app.cli.client import Client, printable
 from tasks.engine import EMBEDDINGS, Json
 from tasks.queue.memory_limit import JOB_OVERHEAD
@@ -26,7 +26,7 @@ _SHOWN_PROBLEMS = 5
 
 
 @dataclass(frozen=True)
-class Options:
+class RunOptions:
     retry_failed: bool
     cancel: bool
     completion_window: str
@@ -44,25 +44,25 @@ def say(text: str) -> None:
     click.echo(printable(text), err=True)
 
 
-class Flow:
+class CommandRun:
     def __init__(
-        self, client: Client, source: Source, name: str, output: OutputFile, options: Options
+        self, client: Client, source: InputFile, name: str, output: OutputFile, options: RunOptions
     ) -> None:
-        self._client, self._remote = client, Remote(client)
+        self._client, self._api = client, BatchesApi(client)
         self._source, self._name, self._output, self._options = source, name, output, options
-        self.ticket_path: Path = ticket_path(output.path)
+        self.bookmark_path: Path = bookmark_path(output.path)
 
     def run(self, requests: IO[bytes], results: Results) -> None:
         """`requests` is a scratch file."""
-        ticket = read_ticket(self.ticket_path)
-        if self._options.cancel and not ticket:
+        bookmark = read_bookmark(self.bookmark_path)
+        if self._options.cancel and not bookmark:
             raise Refusal(404, "batch_not_found", f"No batch is running for {self._output.path}.")
         if self._options.retry_failed:
             self._recall(results)
         items = (item for item in self._source.items() if item.custom_id not in results)
         packed = _pack(request_lines(self._source, items, self._client.only_model), requests)
-        if ticket and ticket.digest != packed.digest:
-            self._abandon(ticket)
+        if bookmark and bookmark.digest != packed.digest:
+            self._abandon(bookmark)
             return
         if not packed.count:
             if not self._options.retry_failed:
@@ -70,10 +70,10 @@ class Flow:
             say("There is nothing to retry.")
             self._output.write(results)
             return
-        batch = self._attach(ticket) if ticket else self._start(requests, packed)
+        batch = self._attach(bookmark) if bookmark else self._start(requests, packed)
         if self._options.cancel:
-            batch = self._remote.cancel(batch["id"])
-        self._finish(follow(batch, lambda: self._remote.show(batch["id"])), results)
+            batch = self._api.cancel(batch["id"])
+        self._finish(follow(batch, lambda: self._api.show(batch["id"])), results)
 
     def _recall(self, results: Results) -> None:
         path = self._output.path
@@ -88,53 +88,54 @@ class Flow:
 
     def _start(self, requests: IO[bytes], packed: _Packed) -> Json:
         self._check_room(packed)
-        ticket = Ticket(VERSION, packed.digest, self._remote.upload(requests, self._name))
-        write_ticket(self.ticket_path, ticket)
-        batch = self._create(ticket)
+        bookmark = Bookmark(VERSION, packed.digest, self._api.upload(requests, self._name))
+        write_bookmark(self.bookmark_path, bookmark)
+        batch = self._create(bookmark)
         say(f"Started {batch['id']} with {packed.count:,} requests. Ctrl-C leaves it running.")
         return batch
 
-    def _create(self, ticket: Ticket) -> Json:
+    def _create(self, bookmark: Bookmark) -> Json:
         try:
-            batch = self._remote.create(ticket.file, self._source.endpoint, self._options.completion_window)
+            batch = self._api.create(bookmark.file, self._source.endpoint, self._options.completion_window)
         except Refusal as error:
             if error.status in (400, 404, 413, 429):
-                self._remote.discard(ticket.file)
-                self.ticket_path.unlink()
+                self._api.discard(bookmark.file)
+                self.bookmark_path.unlink()
             raise
-        ticket.batch = batch["id"]
-        write_ticket(self.ticket_path, ticket)
+        bookmark.batch = batch["id"]
+        write_bookmark(self.bookmark_path, bookmark)
         return batch
 
-    def _attach(self, ticket: Ticket) -> Json:
+    def _attach(self, bookmark: Bookmark) -> Json:
         self._client.request("GET", "/v1/models")  # a wrong --url is told at once
         try:
-            batch = self._remote.show(ticket.batch) if ticket.batch else self._create(ticket)
+            batch = self._api.show(bookmark.batch) if bookmark.batch else self._create(bookmark)
         except Refusal as error:
             raise self._if_gone(error) from None
         say(f"Re-attached to {batch['id']}.")
         return batch
 
     def _if_gone(self, error: Refusal) -> Refusal:
-        if error.status != 404 or not self.ticket_path.exists():
+        if error.status != 404 or not self.bookmark_path.exists():
             return error
-        advice = f"Check --url and the key, or delete {self.ticket_path} to start anew."
+        advice = f"Check --url and the key, or delete {self.bookmark_path} to start anew."
         return Refusal(404, error.code, f"{error.message} {advice}")
 
-    def _abandon(self, ticket: Ticket) -> None:
+    def _abandon(self, bookmark: Bookmark) -> None:
+        name = bookmark.batch or bookmark.file
         if not self._options.cancel:
             text = (
-                f"{self._output.path} waits for a batch of other requests ({ticket.batch or ticket.file}). "
+                f"{self._output.path} waits for a batch of other requests ({name}). "
                 "Repeat the command that started it, choose another output, or drop it with --cancel."
             )
             raise Refusal(409, "other_batch", text)
         try:
-            if ticket.batch:
-                self._remote.cancel(ticket.batch)
+            if bookmark.batch:
+                self._api.cancel(bookmark.batch)
         except Refusal as error:
             raise self._if_gone(error) from None
-        self.ticket_path.unlink()
-        say(f"Cancelled {ticket.batch or ticket.file}. It ran other requests, so nothing was written.")
+        self.bookmark_path.unlink()
+        say(f"Cancelled {name}. It ran other requests, so nothing was written.")
 
     def _check_room(self, packed: _Packed) -> None:
         tokens = min(self._options.max_tokens or _USUAL_TOKENS, _USUAL_TOKENS)
@@ -156,14 +157,14 @@ class Flow:
         made = [batch[name] for name in ("output_file_id", "error_file_id") if batch[name]]
         try:
             for file_id in made:
-                self._remote.download(file_id, results)
+                self._api.download(file_id, results)
         except Refusal as error:
             raise self._if_gone(error) from None
         if made or batch["status"] != "failed":
             self._output.write(results)
-        self.ticket_path.unlink(missing_ok=True)
+        self.bookmark_path.unlink(missing_ok=True)
         for file_id in (batch["input_file_id"], *made):
-            self._remote.discard(file_id)
+            self._api.discard(file_id)
         if batch["status"] == "failed":
             # The lines that they name are those of the upload, which has no header and no blank line.
             causes = [

@@ -10,7 +10,7 @@ from tasks.runtime.errors import SetupError
 VERSION = 1
 
 
-class Ticket(msgspec.Struct):
+class Bookmark(msgspec.Struct):
     version: int
     digest: str  # of the requests
     file: str
@@ -21,16 +21,16 @@ class _Marked(msgspec.Struct):
     version: int
 
 
-def ticket_path(output: Path) -> Path:
+def bookmark_path(output: Path) -> Path:
     return output.with_name(output.name + ".inferq")
 
 
-def read_ticket(path: Path) -> Ticket | None:
+def read_bookmark(path: Path) -> Bookmark | None:
     try:
         text = path.read_bytes()
         if msgspec.json.decode(text, type=_Marked).version > VERSION:
             raise SetupError(f"{path} is from a newer inferq: upgrade this one.")
-        return msgspec.json.decode(text, type=Ticket)
+        return msgspec.json.decode(text, type=Bookmark)
     except FileNotFoundError:
         return None
     except msgspec.DecodeError:
@@ -39,6 +39,6 @@ def read_ticket(path: Path) -> Ticket | None:
         ) from None
 
 
-def write_ticket(path: Path, ticket: Ticket) -> None:
+def write_bookmark(path: Path, bookmark: Bookmark) -> None:
     with replacing(path) as stream:
-        stream.write(msgspec.json.encode(ticket))
+        stream.write(msgspec.json.encode(bookmark))

@@ -45,7 +45,7 @@ class _Form:
         yield self._tail
 
 
-class Remote:
+class BatchesApi:
     def __init__(self, client: Client) -> None:
         self._client = client
 

@@ -17,7 +17,7 @@ def replicas(inventory: Inventory, kind: str) -> list[list[Member]]:
     return [group for group in groups.values() if all(member.status != "deleting" for member in group)]
 
 
-class Change:
+class RequestBuilder:
     def __init__(self, inventory: Inventory) -> None:
         self._before = inventory.counts
         self._counts = dict(inventory.counts)

@@ -14,7 +14,7 @@ _DOS_END = "\x1a"
 _FENCE = re.compile(r"\s*```\w*\s*")
 
 
-class Document:
+class TextFile:
     def __init__(
         self, stream: IO[bytes], encoding: str | None = None, most: int | None = MOST_FILE_BYTES
     ) -> None:
