@@ -21,7 +21,7 @@ def spare_memory(intake: Intake) -> int:
     return max(0, intake.memory_limit.room(without=_KEPT_FOR_CHAT))
 
 
-def stored_by(store: Store, owner: str) -> StoredFiles:
+def held_by(store: Store, owner: str) -> StoredFiles:
     key, now = store.key("file_space", owner), store.now()
     entries = {name: [int(part) for part in text.split()] for name, text in store.redis.hgetall(key).items()}
     if expired := [name for name, (_, expiry) in entries.items() if expiry <= now]:
@@ -32,7 +32,7 @@ def stored_by(store: Store, owner: str) -> StoredFiles:
 
 def quota_left(store: Store, settings: FileSettings, owner: str) -> int:
     """Raises a Refusal if the key is over its quota."""
-    held = stored_by(store, owner)
+    held = held_by(store, owner)
     if held.files > MOST_FILES or held.stored > settings.file_quota:
         raise Refusal(
             413,

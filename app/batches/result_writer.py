@@ -68,8 +68,7 @@ class ResultWriter:
             self._usage.completion_tokens += job.usage.completion_tokens
             self._usage.cached_tokens += job.usage.cached_tokens
         if job.error:
-            overtaken = job.status in ("cancelled", "expired")
-            if overtaken:
+            if job.status in ("cancelled", "expired"):
                 self.add_failure(line, instead or job.error)
             else:
                 self.add_rejection(line, job.error, job.id)

@@ -98,8 +98,8 @@ class BatchRunner:
         if not names or not self._lease.renew():
             self._held.clear()
             return
-        texts, clock = store.execute(("MGET", *(store.key("batch", name) for name in names)), ("TIME",))
-        self._now = int(clock[0]) * 1000 + int(clock[1]) // 1000
+        (texts,) = store.execute(("MGET", *(store.key("batch", name) for name in names)))
+        self._now = store.now()
         self._slots = {
             model.id: model.slots.get("mixed", 0) + model.slots.get("decode", 0)
             for model in list_models(store)

@@ -158,10 +158,6 @@ class DecisionReader(_Party):
         self._seen = self._read()
         return self._seen
 
-    def wait(self, timeout: float) -> bool:
-        """Wait for a decision that `get` has not returned yet. False after the timeout."""
-        return wait_for_any([self], timeout)
-
     def complete(self, decision: Decision) -> None:
         """Acknowledge a decision. The acknowledged id never goes back."""
         while self._read().scaled_id < decision.id:
@@ -178,8 +174,10 @@ class DecisionReader(_Party):
 
 
 def wait_for_any(clients: Sequence[DecisionReader], timeout: float) -> bool:
-    """Wait on clients of one store. Each round reads, then watches from that read's revision, so neither
-    a reconnect nor a compaction can hide a decision."""
+    """Wait for a decision that `get` has not returned yet, on readers of one store. False after the timeout.
+
+    Each round reads, then watches from that read's revision, so no reconnect or compaction hides a decision.
+    """
     deadline = time.monotonic() + timeout
     while True:
         try:

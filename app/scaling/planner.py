@@ -85,9 +85,6 @@ class Planner:
         report = PlannerReport(storage.decision_store_kind(settings), settings.advice_only, budget, problem)
         storage.put(store, "planner", report, 2 * settings.plan_interval + 10)
 
-    def close(self) -> None:
-        self._decision_store.close()
-
     def _plan(
         self, now: float, declarations: list[Declaration], scaler: ScalerReport | None, budget: int | None
     ) -> None:
@@ -222,9 +219,8 @@ class Planner:
         if declaration.removed:
             draining = any(worker.state == "draining" for each in model.workers.values() for worker in each)
             gone = decision.acknowledged and not changed and not draining
-            if (
-                gone or now - declaration.removed > LONGEST_REMOVAL
-            ) and declaration.model not in models.declared(store):
+            overdue = now - declaration.removed > LONGEST_REMOVAL
+            if (gone or overdue) and declaration.model not in models.declared(store):
                 models.forget(store, self._decision_store, declaration)
         elif not state.gauge.load.backlog and 0 in (advice.count for advice in model.advice.values()):
             self._sleeping.append(declaration.model)
@@ -234,15 +230,12 @@ class Planner:
             model.advice[role].reason if role == "mixed" else f"{role}: {model.advice[role].reason}"
             for role in roles
         ]
+        by_hand = model.pins.keys() >= set(roles)
         entry = DecisionEntry(
             at=now,
             model=model.declaration.model,
             id=decision_id,
-            source="advice"
-            if decision_id is None
-            else "hand"
-            if model.pins.keys() >= set(roles)
-            else "planner",
+            source="advice" if decision_id is None else "hand" if by_hand else "planner",
             before={role: model.supply[role].desired for role in roles},
             counts={role: model.advice[role].count for role in roles},
             reason=" ".join("; ".join(reasons).split()),

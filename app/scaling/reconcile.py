@@ -67,9 +67,8 @@ class Reconciler:
         self._unsettled_since: float | None = None
         self._absent_since: dict[str, float] = {}  # by replica
         self._leaving_since: dict[str, float] = {}  # by address, which a drained dyno keeps as it restarts
-        self._backoff: dict[
-            str, tuple[float, float]
-        ] = {}  # by type: the last replacement's time, and the pause
+        # By type: the last replacement's time, and the pause.
+        self._backoff: dict[str, tuple[float, float]] = {}
 
     def run(
         self, pools: Sequence[Pool], wanted: Mapping[str, int], workers: Mapping[str, Sequence[PoolWorker]]

@@ -3,7 +3,6 @@
 import contextlib
 import json
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 import redis
 
@@ -40,9 +39,8 @@ class RedisDecisions:
     def read(self, namespace: str) -> tuple[dict[str, str], str]:
         with _answering():
             revision, flat = self._read([self._key(namespace), self._changes])
-        return {_text(key): _text(value) for key, value in zip(flat[::2], flat[1::2], strict=True)}, _text(
-            revision
-        )
+        texts = [each.decode("latin-1") for each in flat]  # any bytes, and back again for a comparison
+        return dict(zip(texts[::2], texts[1::2], strict=True)), revision.decode()
 
     def write(
         self, namespace: str, values: Mapping[str, str], unless_changed: Mapping[str, str | None]
@@ -78,7 +76,3 @@ def _answering() -> Iterator[None]:
         yield
     except redis.RedisError as error:
         raise DecisionStoreDown(f"Redis failed: {error}") from error
-
-
-def _text(raw: Any) -> str:
-    return raw.decode("latin-1") if isinstance(raw, bytes) else str(raw)

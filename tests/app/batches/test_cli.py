@@ -9,7 +9,7 @@ import pytest
 from click.testing import CliRunner
 
 from app.cli.batch import command
-from app.cli.batching.progress import Meter, follow
+from app.cli.batching.progress import RateMeter, follow
 from app.cli.client import Client, Disconnected
 from tasks.runtime.errors import Refusal, SetupError
 from tests.app.batches.support import jsonl, line
@@ -191,6 +191,6 @@ def test_a_terminal_gets_a_bar_with_the_rate_and_the_time_left(monkeypatch, caps
 
 
 def test_the_rate_leaves_out_what_was_done_before_attaching():
-    meter = Meter()
+    meter = RateMeter()
     assert meter.describe(batch(1000), 0) == "1,000/2,000, 1 failed"
     assert meter.describe(batch(1100), 10) == "1,100/2,000, 1 failed, 10.0/s, 0:01:30 left"

@@ -116,9 +116,9 @@ def test_an_old_acknowledgement_does_not_undo_a_new_one(board, name):
 def test_wait_sees_each_decision_once(board, name):
     coordinator, client = Coordinator(board, name), DecisionReader(board, name)
     coordinator.update({"mixed": 1})
-    assert client.wait(60)
+    assert wait_for_any([client], 60)
     client.complete(client.get())
-    assert not client.wait(0.05)
+    assert not wait_for_any([client], 0.05)
     with ThreadPoolExecutor() as threads:
         waiting = threads.submit(wait_for_any, [DecisionReader(board, f"{name}-other"), client], 60)
         coordinator.update({"mixed": 2})
@@ -166,7 +166,7 @@ def test_wait_misses_nothing_across_a_restart_and_a_compaction(tmp_path, monkeyp
             watch(revisions, 3600)
 
         monkeypatch.setattr(ours, "watch", late_watch)
-        assert client.wait(120)
+        assert wait_for_any([client], 120)
         assert (len(calls), client.get().id) == (2, 2)
 
 

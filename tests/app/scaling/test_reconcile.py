@@ -1,6 +1,6 @@
 import pytest
 
-from app.scaling import change as change_module
+from app.scaling import request_builder
 from app.scaling.providers import Inventory, Member, load_provider
 from app.scaling.request_builder import RequestBuilder
 from app.scaling.settings import ScalerSettings
@@ -147,7 +147,7 @@ def test_the_hosts_of_a_replica_count_once_and_go_together():
 
 
 def test_unknown_and_deleted_members_only_warn_and_counts_stop_at_zero(logged):
-    events = logged(change_module)
+    events = logged(request_builder)
     change = RequestBuilder(Listed(1, "a", "b", member("c", "deleting")).inventory)
     for name in ("nobody", "c"):
         change.delete(name)
