@@ -19,6 +19,7 @@ _QUOTED = re.compile('"[^"]*"|["\']')
 # A file of one column has no delimiter to go by, so a comma in it is text. This is no character.
 _NO_DELIMITER = "\uffff"
 _SEARCHED_LINES, _SEARCHED_BYTES = 50, 1 << 20
+_SNIFFED = 64 << 10
 MOST_COLUMNS = 16_384
 
 
@@ -134,7 +135,7 @@ def _sniff(line: str) -> _Dialect:
     sniffer.preferred = list(_DELIMITERS)
     try:
         # Without quotes, which its patterns can take minutes over.
-        found = sniffer.sniff(_QUOTED.sub("x", line), _DELIMITERS)
+        found = sniffer.sniff(_QUOTED.sub("x", line[:_SNIFFED]), _DELIMITERS)
     except csv.Error:
         return _Dialect(_NO_DELIMITER)
     return _Dialect(found.delimiter, found.skipinitialspace)
