@@ -1,64 +1,111 @@
 """Files and batches as OpenAI's API shows them. Times are whole Unix seconds."""
 
-import msgspec
+from typing import Literal
 
-from app.batches.records import Batch, File
+import msgspec
+from msgspec import UNSET, Struct, UnsetType
+
+from app.batches.records import Batch, BatchStatus, File
 from tasks.engine import Json
 from tasks.queue.records import Usage
 
-_ENDS = ("completed", "failed", "expired", "cancelled")
+
+class FileView(Struct, tag_field="object", tag="file"):
+    id: str
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    filename: str
+    purpose: Literal["batch", "batch_output"]
+    status: Literal["processed"]
 
 
-def file_view(file: File) -> Json:
-    return {
-        "id": file.id,
-        "object": "file",
-        "bytes": file.size,
-        "created_at": _seconds(file.created),
-        "expires_at": _seconds(file.expires),
-        "filename": file.filename,
-        "purpose": file.purpose,
-        "status": "processed",
-    }
+class RequestCounts(Struct):
+    total: int
+    completed: int
+    failed: int
 
 
-def batch_view(batch: Batch) -> Json:
+class BatchErrors(Struct, tag_field="object", tag="list"):
+    """Each has a `code`, a `message`, a `param` and a `line`."""
+
+    data: list[Json]
+
+
+class BatchView(Struct, tag_field="object", tag="batch"):
+    """As OpenAI's. A list leaves out `webhook`."""
+
+    id: str
+    endpoint: str
+    model: str | None
+    status: BatchStatus
+    input_file_id: str
+    output_file_id: str | None
+    error_file_id: str | None
+    completion_window: str
+    created_at: int
+    expires_at: int
+    in_progress_at: int | None
+    finalizing_at: int | None
+    cancelling_at: int | None
+    completed_at: int | None
+    failed_at: int | None
+    expired_at: int | None
+    cancelled_at: int | None
+    request_counts: RequestCounts
+    errors: BatchErrors | None
+    usage: Json
+    metadata: Json | None
+    waiting: str | None
+    webhook_url: str | None
+    webhook: Json | UnsetType | None = UNSET
+
+
+def file_view(file: File) -> FileView:
+    created, expires = file.created // 1000, _seconds(file.expires)
+    return FileView(file.id, file.size, created, expires, file.filename, file.purpose, "processed")
+
+
+def batch_view(batch: Batch) -> BatchView:
     usage, problems = batch.usage or Usage(), [msgspec.structs.asdict(each) for each in batch.problems]
-    ends = {f"{end}_at": _seconds(batch.ended) if batch.status == end else None for end in _ENDS}
-    return {
-        "id": batch.id,
-        "object": "batch",
-        "endpoint": batch.endpoint,
-        "model": batch.model,
-        "status": batch.status,
-        "input_file_id": batch.input.id,
-        "output_file_id": batch.output.id if batch.ended and batch.output.chunks else None,
-        "error_file_id": batch.failures.id if batch.ended and batch.failures.chunks else None,
-        "completion_window": batch.completion_window,
-        "created_at": _seconds(batch.created),
-        "expires_at": _seconds(batch.deadline),
-        "in_progress_at": _seconds(batch.started),
-        "finalizing_at": _seconds(batch.finalizing),
-        "cancelling_at": _seconds(batch.cancelling),
-        **ends,
-        "request_counts": {"total": batch.total, "completed": batch.completed, "failed": batch.failed},
-        "errors": {"object": "list", "data": problems} if problems else None,
-        "usage": {
+    ended = {batch.status: _seconds(batch.ended)}
+    return BatchView(
+        id=batch.id,
+        endpoint=batch.endpoint,
+        model=batch.model,
+        status=batch.status,
+        input_file_id=batch.input.id,
+        output_file_id=batch.output.id if batch.ended and batch.output.chunks else None,
+        error_file_id=batch.failures.id if batch.ended and batch.failures.chunks else None,
+        completion_window=batch.completion_window,
+        created_at=batch.created // 1000,
+        expires_at=batch.deadline // 1000,
+        in_progress_at=_seconds(batch.started),
+        finalizing_at=_seconds(batch.finalizing),
+        cancelling_at=_seconds(batch.cancelling),
+        completed_at=ended.get("completed"),
+        failed_at=ended.get("failed"),
+        expired_at=ended.get("expired"),
+        cancelled_at=ended.get("cancelled"),
+        request_counts=RequestCounts(batch.total, batch.completed, batch.failed),
+        errors=BatchErrors(problems) if problems else None,
+        usage={
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens},
             "output_tokens": usage.completion_tokens,
             "output_tokens_details": {"reasoning_tokens": 0},
             "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         },
-        "metadata": msgspec.json.decode(batch.metadata or "null"),
-        "waiting": batch.waiting,
-        "webhook_url": batch.webhook_url,
-    }
+        metadata=msgspec.json.decode(batch.metadata or "null"),
+        waiting=batch.waiting,
+        webhook_url=batch.webhook_url,
+    )
 
 
-def list_view(items: list[Json], has_more: bool) -> Json:
-    first, last = (items[0]["id"], items[-1]["id"]) if items else (None, None)
-    return {"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": has_more}
+def batch_json(batch: Batch) -> Json:
+    """For a webhook's event."""
+    view: Json = msgspec.to_builtins(batch_view(batch))
+    return view
 
 
 def _seconds(milliseconds: int | None) -> int | None:

@@ -48,7 +48,7 @@ def create(as_json: bool, redis: RedisSettings, **fields: Any) -> None:
     store = open_store(redis)
     first = not storage.list_keys(store)
     key, secret = storage.create_key(store, storage.KeyRequest(**fields))
-    click.echo(msgspec.json.encode(storage.key_view(key) | {"key": secret}) if as_json else secret)
+    click.echo(msgspec.json.encode(storage.key_view(key, secret)) if as_json else secret)
     closed = _CLOSED if first else ""
     click.echo(f"Created {key.name} ({key.id}). Copy the key: it cannot be shown again.{closed}", err=True)
 

@@ -2,17 +2,17 @@
 
 from flask import Blueprint, Response, request
 
-from app.api.routes.batches import batch_from_form
 from app.batches import storage
 from app.batches.listing import Page
 from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
 from app.batches.views import batch_view
 from app.dashboard.page import action, render, render_admin, see
 from app.gateway.access import access, caller
+from app.gateway.batches import batch_from_form
 from app.gateway.state import gateway
 from app.intake.callers import ADMIN
+from app.monitoring.status import clock_runs
 from tasks.queue.models import model_names
-from tasks.redis.lease import CLOCK_LEASE, lease_holder
 from tasks.runtime.errors import Refusal
 
 blueprint = Blueprint("batches", __name__)
@@ -42,7 +42,7 @@ def upload() -> Response:
 def show(batch_id: str) -> Response:
     store = gateway().store
     batch = storage.get_batch(store, caller(), batch_id)
-    return render("batch.html", batch=batch, view=batch_view(batch), clock=lease_holder(store, CLOCK_LEASE))
+    return render("batch.html", batch=batch, view=batch_view(batch), clock=clock_runs(store))
 
 
 @blueprint.post("/batches/<batch_id>/cancel")

@@ -9,15 +9,14 @@ from typing import Any
 import msgspec
 from flask import Blueprint, Response, request
 
-from app.api.routes.jobs import visible_job
-from app.dashboard.conversation import Answer, as_curl, read_answer, read_conversation, streams_text
 from app.dashboard.page import render, see
-from app.gateway.accepting import accept
 from app.gateway.access import access, caller
-from app.gateway.inputs import engine_headers, form_text
+from app.gateway.inputs import form_text
+from app.gateway.jobs import accept, visible_job
 from app.gateway.state import gateway
 from app.intake.bodies import invalid
 from app.intake.orders import Order
+from app.monitoring.conversation import Answer, as_curl, read_answer, read_conversation, streams_text
 from app.monitoring.timing import timing
 from tasks.engine import CHAT, Json
 from tasks.queue import jobs
@@ -65,11 +64,10 @@ def send() -> Response:
             raw=raw,
             caller=caller(),
             priority=caller().priority(None, "interactive"),
-            headers=engine_headers(),
             # A double click is one job.
             idempotency_key=_once(raw),
         )
-        return see(f"/jobs/{accept(gateway(), order).job.id}#latest")
+        return see(f"/jobs/{accept(order).job.id}#latest")
     except Refusal as error:
         return _page(previous, values, error)
 

@@ -5,16 +5,16 @@ from urllib.parse import quote
 import msgspec
 from flask import Blueprint, Response, request
 
-from app.api.routes.jobs import run_again, visible_job
-from app.api.routes.monitoring import chosen_jobs
-from app.dashboard.conversation import read_answer, read_conversation
 from app.dashboard.page import action, render_admin, see
+from app.gateway.inputs import query_int
+from app.gateway.jobs import run_again, visible_job
 from app.gateway.state import gateway
-from app.intake.bodies import invalid
+from app.intake.bodies import invalid, one_of
+from app.monitoring.conversation import has_text, read_answer, read_conversation
 from app.monitoring.formats import plural
-from app.monitoring.search import MOST_SCANNED, find_jobs
+from app.monitoring.search import LISTS, MOST_CURSOR, MOST_SCANNED, JobSearch, find_jobs
 from app.monitoring.slowness import key_names
-from app.monitoring.timeline import timeline
+from app.monitoring.timeline import timeline_now
 from app.webhooks.storage import webhook_view
 from tasks.queue import jobs
 from tasks.queue.records import Job
@@ -30,7 +30,9 @@ _MOST_SHOWN = 200_000  # characters of a request's JSON
 def index() -> Response:
     if job_id := request.args.get("id", "").strip():
         return see(f"/admin/jobs/{quote(job_id[:200], safe='')}")
-    store, query = gateway().store, chosen_jobs()
+    show = one_of("show", request.args.get("show") or "all", LISTS)
+    model, key, node = (request.args.get(name) or None for name in ("model", "key", "node"))
+    store, query = gateway().store, JobSearch(show, model, key, node, query_int("after", 0, MOST_CURSOR))
     found, after = find_jobs(store, query, PAGE)
     return render_admin(
         "jobs.html", query=query, jobs=found, after=after, names=key_names(store), most_scanned=MOST_SCANNED
@@ -40,7 +42,7 @@ def index() -> Response:
 @blueprint.get("/<job_id>")
 def show(job_id: str) -> Response:
     store, job = gateway().store, visible_job(job_id)
-    steps = timeline(job, store.now())
+    steps = timeline_now(store, job)
     # The prompt is not even in the page until it is asked for.
     talk = read_conversation(store, job) if request.args.get("text") else None
     return render_admin(
@@ -50,7 +52,7 @@ def show(job_id: str) -> Response:
         length=max([0.001, *(span.end for step in steps for span in step.spans)]),
         waiting=jobs.waiting_place(store, job) if job.status == "queued" else None,
         names=key_names(store),
-        has_text=bool(store.redis.exists(store.key("body", job.id))),
+        has_text=has_text(store, job),
         talk=talk,
         answer=talk and read_answer(store, job),
         body=talk and msgspec.json.format(msgspec.json.encode(talk.body)).decode()[:_MOST_SHOWN],

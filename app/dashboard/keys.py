@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 
 from flask import Blueprint, Response, g, request
 
-from app.dashboard.page import action, form_struct, render_admin
+from app.dashboard.page import action, form_struct, one_page, render_admin
 from app.dashboard.signin import with_cookie
 from app.gateway.access import signed_in
-from app.gateway.inputs import form_int, query_int
+from app.gateway.inputs import form_int
 from app.gateway.state import gateway
 from app.intake.callers import ADMIN
 from app.intake.steering import ALLOWABLE
@@ -69,11 +69,10 @@ def _page(code: int = 200, **context: object) -> Response:
             requests=row.requests, prompt=row.prompt_tokens, completion=row.completion_tokens
         )
     keys = sorted(storage.list_keys(store), key=lambda key: (bool(key.revoked), -key.created))
-    pages = max(1, -(-len(keys) // PAGE))
-    page = min(pages, query_int("page", 1, 10**6, least=1))
+    shown, page, pages = one_page(keys, PAGE)
     response = render_admin(
         "keys.html",
-        keys=keys[(page - 1) * PAGE : page * PAGE],
+        keys=shown,
         page=page,
         pages=pages,
         used=used,

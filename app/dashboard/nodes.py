@@ -4,16 +4,17 @@ from collections import Counter
 
 from flask import Blueprint, Response, request
 
-from app.dashboard.page import action, form_struct, render_admin
-from app.fleet import changes, members, questions
-from app.gateway.inputs import form_int, query_int
+from app.dashboard.page import action, form_struct, one_page, render_admin
+from app.fleet import changes, members
+from app.gateway import questions
+from app.gateway.inputs import form_int
 from app.gateway.state import gateway
 from app.intake.bodies import invalid
 from app.monitoring.formats import plural
-from app.monitoring.search import Query, find_jobs
+from app.monitoring.search import JobSearch, find_jobs
 from app.monitoring.slowness import key_names
 from app.monitoring.status import read_status
-from tasks.queue.added_engines import list_engines, plain_url
+from tasks.queue.added_engines import plain_url
 from tasks.queue.fleet import fleet_events
 from tasks.queue.records import ROLES, Node
 from tasks.runtime.errors import Refusal
@@ -28,25 +29,20 @@ _ADD_FIELDS = ("url", "worker_type", "runtime_type", "model_id", "api_key")
 @blueprint.get("")
 def index() -> Response:
     store = gateway().store
-    status, page = read_status(store), query_int("page", 1, 10**6, least=1)
+    status = read_status(store)
     # Those that need a look come first.
     found = sorted(
         filter(_wanted, status.nodes), key=lambda node: (node.state, node.breaker) == ("ready", "closed")
     )
-    adopted = {node.info.engine_id for node in status.nodes}
-    pending = [
-        members.pending_entry(each) for name, each in list_engines(store).items() if name not in adopted
-    ]
-    pages = max(1, -(-len(found) // PAGE))
-    page = min(page, pages)
+    shown, page, pages = one_page(found, PAGE)
     return render_admin(
         "nodes.html",
         status,
-        nodes=found[(page - 1) * PAGE : page * PAGE],
+        nodes=shown,
         matching=len(found),
         page=page,
         pages=pages,
-        pending=pending[:PAGE],
+        pending=members.pending_views(store, status.nodes)[:PAGE],
         states=Counter(node.state for node in status.nodes),
         roles=ROLES,
     )
@@ -65,7 +61,7 @@ def show(node_id: str) -> Response:
         "node.html",
         status,
         node=node,
-        jobs=find_jobs(store, Query("running", node=node.spec.name), PAGE)[0],
+        jobs=find_jobs(store, JobSearch("running", node=node.spec.name), PAGE)[0],
         names=key_names(store),
         events=[each for each in fleet_events(store, 1000) if each.subject == node.spec.name][:20],
     )
@@ -105,10 +101,10 @@ def steer() -> str:
 
 
 def _flush(nodes: list[Node]) -> str:
-    outcome = questions.flush_caches(gateway().subscription, nodes)
-    if failed := outcome["failed"]:
-        raise Refusal(502, "not_flushed", f"{outcome['message']} {failed[0]['worker']}: {failed[0]['error']}")
-    return str(outcome["message"])
+    report = questions.flush_caches(nodes)
+    if failed := report.failed:
+        raise Refusal(502, "not_flushed", f"{report.message} {failed[0].worker}: {failed[0].error}")
+    return report.message
 
 
 def _wanted(node: Node) -> bool:

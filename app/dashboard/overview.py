@@ -2,12 +2,12 @@
 
 from flask import Blueprint, Response, request
 
-from app.api.routes.monitoring import chosen_span
 from app.dashboard.charts import draw
 from app.dashboard.page import render_admin
 from app.gateway.state import gateway
-from app.monitoring.rollups import SPANS, leading_models, read_series
-from app.monitoring.search import Query, find_jobs
+from app.intake.bodies import one_of
+from app.monitoring.rollups import SPANS, ChartSpan, leading_models, read_series
+from app.monitoring.search import JobSearch, find_jobs
 from app.monitoring.slowness import explain, key_names
 from app.monitoring.status import read_status
 from tasks.queue.fleet import fleet_events
@@ -20,7 +20,7 @@ _SPAN_TABS = [(name, name[:-1] + {"m": " min", "h": " h"}[name[-1]]) for name in
 
 @blueprint.get("/admin", strict_slashes=False)
 def overview() -> Response:
-    store, span, model = gateway().store, chosen_span("5m"), request.args.get("model", "")
+    store, span, model = gateway().store, _chosen_span("5m"), request.args.get("model", "")
     status, series = read_status(store), read_series(store, span, model)
     reports = sorted(status.model_reports(), key=lambda each: (-each.waiting, -each.slots.total))
     return render_admin(
@@ -39,13 +39,17 @@ def overview() -> Response:
 
 @blueprint.get("/admin/slow")
 def slow() -> Response:
-    store, span, model = gateway().store, chosen_span("1h"), request.args.get("model") or None
+    store, span, model = gateway().store, _chosen_span("1h"), request.args.get("model") or None
     return render_admin(
         "slow.html",
         spans=_SPAN_TABS,
         span=span,
         model=model,
         found=explain(store, span.seconds, model),
-        kept={show: find_jobs(store, Query(show, model), 5)[0] for show in ("slow", "failed")},
+        kept={show: find_jobs(store, JobSearch(show, model), 5)[0] for show in ("slow", "failed")},
         names=key_names(store),
     )
+
+
+def _chosen_span(default: str) -> ChartSpan:
+    return SPANS[one_of("span", request.args.get("span") or default, SPANS)]

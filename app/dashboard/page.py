@@ -1,6 +1,7 @@
 """What every page's view uses: rendering, notices, and the way back after an action."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 from urllib.parse import quote, unquote, urlencode
@@ -11,6 +12,7 @@ from werkzeug.exceptions import HTTPException
 
 from app.gateway.access import signed_in
 from app.gateway.errors import as_refusal
+from app.gateway.inputs import query_int
 from app.gateway.state import gateway
 from app.intake.bodies import as_struct
 from app.keys import sign_ins
@@ -88,6 +90,13 @@ def here(**changes: object) -> str:
     """This page's URL with some of its query changed."""
     query = {name: value for name, value in (request.args.to_dict() | changes).items() if value}
     return quote(request.path) + (f"?{urlencode(query)}" if query else "")
+
+
+def one_page(items: list[T], size: int) -> tuple[list[T], int, int]:
+    """The items on the page that the query asks for, its number, and how many pages there are."""
+    pages = max(1, math.ceil(len(items) / size))
+    page = min(pages, query_int("page", 1, 10**6, least=1))
+    return items[(page - 1) * size : page * size], page, pages
 
 
 def form_struct(kind: type[T], fields: Mapping[str, object]) -> T:

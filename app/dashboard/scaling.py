@@ -1,18 +1,15 @@
 """/admin/scaling and /admin/models."""
 
-from typing import get_args
-
 from flask import Blueprint, Response, request
 
-from app.api.routes.scaling import PolicyRequest
 from app.dashboard.page import action, form_struct, render_admin
+from app.fleet.changes import POLICIES, PolicyRequest
 from app.gateway.inputs import form_int
 from app.gateway.state import gateway
 from app.scaling import models, storage
 from app.scaling.status import overview
 from tasks.queue.models import list_aliases
 from tasks.queue.records import ROLES
-from tasks.redis.layout import Policy
 
 blueprint = Blueprint("scaling", __name__, url_prefix="/admin")
 
@@ -40,7 +37,7 @@ def override() -> str:
 @blueprint.get("/models")
 def list_models() -> Response:
     aliases = list_aliases(gateway().store)
-    return render_admin("models.html", policies=get_args(Policy), aliases=aliases, roles=ROLES)
+    return render_admin("models.html", policies=POLICIES, aliases=aliases, roles=ROLES)
 
 
 @blueprint.post("/models")

@@ -1,4 +1,4 @@
-"""Adding, changing and removing engines."""
+"""Adding, changing and removing engines, and choosing how they are routed to."""
 
 from typing import Annotated, Literal, get_args
 from urllib.parse import urlsplit
@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from app.fleet.members import FleetEngine, current_nodes, engine_url
 from app.intake.bodies import invalid
+from tasks.engine import Role
 from tasks.queue import added_engines, fleet
 from tasks.queue.added_engines import AddedEngine, plain_url
 from tasks.queue.labels import check_labels
@@ -17,6 +18,7 @@ from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal, SetupError
 
 MOST_ENGINES = 4096
+POLICIES = get_args(Policy)
 
 Text = Annotated[str, Meta(max_length=1024)]
 Secret = Annotated[str, Meta(pattern=r"^[!-~]*\Z", max_length=4096)]
@@ -58,6 +60,11 @@ class WorkerChange(msgspec.Struct, forbid_unknown_fields=True):
     labels: Labels | None = None
     api_key: Secret | None = None
     paused: bool | None = None
+
+
+class PolicyRequest(msgspec.Struct, forbid_unknown_fields=True):
+    policy: Policy | None
+    role: Role = "mixed"
 
 
 def add_worker(store: Store, asked: NewWorker) -> AddedEngine:
@@ -116,8 +123,8 @@ def _entry(asked: NewWorker, now: int) -> AddedEngine:
     # With several, the engine's own list is taken.
     model = asked.model_id or (cards[0] if len(cards) == 1 else None)
     hint = asked.policy or labels.get("policy")
-    if hint and hint not in get_args(Policy):
-        raise invalid("labels", f"The label `policy` must be one of {', '.join(get_args(Policy))}.")
+    if hint and hint not in POLICIES:
+        raise invalid("labels", f"The label `policy` must be one of {', '.join(POLICIES)}.")
     entry = AddedEngine(
         url=asked.url,
         role=asked.worker_type if asked.worker_type in ("prefill", "decode") else "mixed",

@@ -1,6 +1,9 @@
 """The fleet in the SGLang router's terms: an entry a node, and one for an added engine that has none yet."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+from msgspec import Struct
 
 from tasks.engine import Json, Role
 from tasks.queue.added_engines import AddedEngine, list_engines, plain_url
@@ -9,7 +12,8 @@ from tasks.queue.records import Node
 from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal
 
-WORKER_TYPES: dict[Role, str] = {"mixed": "regular", "prefill": "prefill", "decode": "decode"}
+WorkerType = Literal["regular", "prefill", "decode"]
+WORKER_TYPES: dict[Role, WorkerType] = {"mixed": "regular", "prefill": "prefill", "decode": "decode"}
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,34 @@ class FleetEngine:
 
     nodes: list[Node]
     entry: AddedEngine | None
+
+
+class WorkerView(Struct, kw_only=True):
+    """A node, or an added engine that has none yet."""
+
+    id: str
+    url: str
+    name: str
+    worker_type: WorkerType
+    runtime_type: str
+    model_id: str | None
+    models: list[Json]
+    bootstrap_port: int | None
+    labels: dict[str, str]
+    priority: int
+    cost: float
+    state: str
+    note: str | None
+    paused: bool
+    slots: int
+    is_healthy: bool = False
+    load: int = 0
+    node_id: str | None = None
+    worker: str | None = None
+    breaker: Literal["closed", "open", "half_open"] = "closed"
+    limit: int = 0
+    heartbeat_age: float | None = None
+    gpus: list[Json] = []
 
 
 def public_id(node: Node) -> str:
@@ -43,11 +75,14 @@ def current_nodes(store: Store) -> list[Node]:
     return [node for node in nodes if node.state != "lost" or node.info.engine_id not in adopted]
 
 
-def list_entries(store: Store) -> list[Json]:
+def worker_views(store: Store) -> list[WorkerView]:
     nodes = current_nodes(store)
+    return [*map(node_view, nodes), *pending_views(store, nodes)]
+
+
+def pending_views(store: Store, nodes: list[Node]) -> list[WorkerView]:
     adopted = {node.info.engine_id for node in nodes}
-    pending = [entry for name, entry in sorted(list_engines(store).items()) if name not in adopted]
-    return [*map(node_entry, nodes), *map(pending_entry, pending)]
+    return [pending_view(entry) for name, entry in sorted(list_engines(store).items()) if name not in adopted]
 
 
 def find_member(store: Store, name: str) -> FleetEngine:
@@ -73,58 +108,50 @@ def _same_engine(a: Node, b: Node) -> bool:
     return (a.spec.host, a.info.pid, engine_url(a)) == (b.spec.host, b.info.pid, engine_url(b))
 
 
-def node_entry(node: Node) -> Json:
+def node_view(node: Node) -> WorkerView:
     spec, info = node.spec, node.info
-    return {
-        "id": public_id(node),
-        "url": address(node),
-        "worker_type": WORKER_TYPES[spec.role],
-        "runtime_type": spec.kind,
-        "model_id": spec.models[0] if spec.models else None,
-        "models": [{"id": model} for model in spec.models],
-        "bootstrap_port": info.bootstrap_port,
-        "labels": info.labels,
-        "priority": info.priority,
-        "cost": info.cost,
-        "is_healthy": node.state == "ready",
-        "load": node.running,
-        "node_id": node.id,
-        "name": spec.name,
-        "worker": spec.worker,
-        "state": node.state,
-        "note": node.trouble,
-        "paused": node.paused,
-        "breaker": node.breaker,
-        "slots": spec.slots,
-        "limit": node.limit or spec.slots,
-        "heartbeat_age": node.silent_for / 1000,
-        "gpus": node.readings.gpus,
-    }
+    return WorkerView(
+        id=public_id(node),
+        url=address(node),
+        worker_type=WORKER_TYPES[spec.role],
+        runtime_type=spec.kind,
+        model_id=spec.models[0] if spec.models else None,
+        models=[{"id": model} for model in spec.models],
+        bootstrap_port=info.bootstrap_port,
+        labels=info.labels,
+        priority=info.priority,
+        cost=info.cost,
+        is_healthy=node.state == "ready",
+        load=node.running,
+        node_id=node.id,
+        name=spec.name,
+        worker=spec.worker,
+        state=node.state,
+        note=node.trouble,
+        paused=node.paused,
+        breaker=node.breaker,
+        slots=spec.slots,
+        limit=node.limit or spec.slots,
+        heartbeat_age=node.silent_for / 1000,
+        gpus=node.readings.gpus,
+    )
 
 
-def pending_entry(entry: AddedEngine) -> Json:
-    return {
-        "id": entry.id,
-        "url": plain_url(entry.url),
-        "worker_type": WORKER_TYPES[entry.role],
-        "runtime_type": entry.kind or "unknown",
-        "model_id": entry.model,
-        "models": [{"id": entry.model}] if entry.model else [],
-        "bootstrap_port": entry.bootstrap_port,
-        "labels": entry.labels,
-        "priority": entry.priority,
-        "cost": entry.cost,
-        "is_healthy": False,
-        "load": 0,
-        "node_id": None,
-        "name": plain_url(entry.url),
-        "worker": None,
-        "state": "pending",
-        "note": "no bridge has adopted it yet; run `inferq worker --bridge`",
-        "paused": entry.paused,
-        "breaker": "closed",
-        "slots": entry.slots or 0,
-        "limit": 0,
-        "heartbeat_age": None,
-        "gpus": [],
-    }
+def pending_view(entry: AddedEngine) -> WorkerView:
+    return WorkerView(
+        id=entry.id,
+        url=plain_url(entry.url),
+        worker_type=WORKER_TYPES[entry.role],
+        runtime_type=entry.kind or "unknown",
+        model_id=entry.model,
+        models=[{"id": entry.model}] if entry.model else [],
+        bootstrap_port=entry.bootstrap_port,
+        labels=entry.labels,
+        priority=entry.priority,
+        cost=entry.cost,
+        name=plain_url(entry.url),
+        state="pending",
+        note="no bridge has adopted it yet; run `inferq worker --bridge`",
+        paused=entry.paused,
+        slots=entry.slots or 0,
+    )

@@ -8,7 +8,6 @@ from typing import Any, Literal, TypeVar
 
 from flask import Response, current_app, g, request
 
-from app.gateway.errors import redis_unavailable
 from app.gateway.incoming import admit
 from app.gateway.settings import is_loopback
 from app.gateway.state import gateway
@@ -100,8 +99,7 @@ def identify(secret: str, *, recall: bool = False) -> Caller:
     closed = bool(state.settings.admin_key)
     if closed and not secret:
         raise bad_key(digest)
-    if state.subscription.redis_away:
-        raise redis_unavailable()
+    state.check_redis()
     if recall and (found := state.known_keys.get(digest)):
         g.recalled = True
     else:
@@ -116,8 +114,8 @@ def signed_in() -> Caller | None:
     """Whose cookie this request carries."""
     if "signed_in" not in g:
         state, token = gateway(), request.cookies.get(sign_ins.COOKIE)
-        if token and state.subscription.redis_away:
-            raise redis_unavailable()
+        if token:
+            state.check_redis()
         g.signed_in = sign_ins.find_session(state.store, token, state.admin_key) if token else None
     found: Caller | None = g.signed_in
     return found

@@ -6,13 +6,15 @@ import re
 import socket
 from collections import Counter
 from collections.abc import Collection
-from typing import TypeVar
+from datetime import date
+from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
 from flask import request
 
 from app.gateway.incoming import body
 from app.gateway.state import gateway
-from app.intake.bodies import MOST_FORM_PARTS, as_struct, invalid, parse_object, without_bom
+from app.intake.bodies import MOST_FORM_PARTS, as_struct, invalid, one_of, parse_object, without_bom
+from app.keys.usage import parse_day
 from tasks.engine import Json
 from tasks.runtime.errors import Refusal
 
@@ -84,6 +86,16 @@ def number(name: str, text: str | None, default: float, most: float, *, least: f
 
 def query_int(name: str, default: int, most: int, *, least: int = 0) -> int:
     return int(number(name, request.args.get(name), default, most, least=least))
+
+
+def query_value(name: str, text: str, hint: Any) -> Any:
+    """`hint` is str, date, a Literal, or a number annotated with Meta(ge=, le=)."""
+    if get_origin(hint) is Annotated:
+        kind, bounds = get_args(hint)
+        return kind(number(name, text, 0, bounds.le, least=bounds.ge))
+    if get_origin(hint) is Literal:
+        return one_of(name, text, get_args(hint))
+    return parse_day(name, text) if hint is date else text
 
 
 def form_text(name: str) -> str:

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 from flask import current_app
 
+from app.gateway.errors import redis_unavailable
 from app.gateway.known_keys import KnownKeys
 from app.gateway.settings import GatewaySettings
 from app.gateway.shares import BodyRooms, Places
@@ -26,6 +27,11 @@ class Gateway:
     places: Places
     rooms: BodyRooms
     known_keys: KnownKeys = field(default_factory=KnownKeys)
+
+    def check_redis(self) -> None:
+        """Refuses at once during a known outage, so that the request need not wait out a timeout."""
+        if self.subscription.redis_away:
+            raise redis_unavailable()
 
     def settings_of(self, cls: type[S]) -> S:
         """Any class of WEB_SETTINGS in app/cli/web.py, as loaded."""

@@ -2,6 +2,7 @@
 
 import codecs
 import re
+from collections.abc import Collection
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
@@ -47,6 +48,12 @@ _SIMPLE_PARTS, _SIMPLE_MARKS = 2_000, 30_000
 
 def invalid(param: str | None, message: str) -> Refusal:
     return Refusal(400, "invalid_value", message, param=param)
+
+
+def one_of(name: str, text: str, choices: Collection[str]) -> str:
+    if text not in choices:
+        raise invalid(name, f"`{name}` must be one of {', '.join(choices)}.")
+    return text
 
 
 def without_bom(raw: bytes) -> bytes:

@@ -9,19 +9,16 @@ import redis
 from app.intake.callers import Caller
 from app.intake.offload import Offload
 from app.intake.orders import Order as Order
-from app.intake.orders import digest, examine
+from app.intake.orders import make_job
 from app.intake.rules import rules_of
 from app.intake.settings import QueueSettings
 from tasks.queue import jobs
 from tasks.queue.jobs import Accepted, Submission
 from tasks.queue.memory_limit import MemoryLimit, redis_full
-from tasks.queue.records import Job, Kind, Priority
+from tasks.queue.records import Job
 from tasks.redis.durability import Durability
-from tasks.redis.store import Store, ms
+from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal
-
-_USUAL_CLASS: dict[Kind, Priority] = {"request": "interactive", "job": "normal", "batch": "batch"}
-_JOB_WAIT = 86400
 
 
 class Intake:
@@ -33,11 +30,8 @@ class Intake:
         self.offload = Offload()
 
     def submit(self, order: Order, gateway: str | None = None) -> Accepted:
-        return self.submit_prepared(self.prepare(order), gateway)
-
-    def submit_prepared(self, submission: Submission, gateway: str | None = None) -> Accepted:
         """`gateway` is the web process that is to be sent the job's frames."""
-        (outcome,) = self.submit_all([submission], gateway)
+        (outcome,) = self.submit_all([self.prepare(order)], gateway)
         if isinstance(outcome, Refusal):
             raise outcome
         return outcome
@@ -54,48 +48,14 @@ class Intake:
 
     def prepare(self, order: Order) -> Submission:
         """Check the order and describe its job, without Redis. Raises a Refusal."""
-        settings, caller = self.settings, order.caller
         if order.body is None:
-            facts, raw = self.offload.run(caller.owner, examine, order.raw, replace(order, raw=b""))
+            submission, raw = self.offload.run(
+                order.caller.owner, make_job, order.raw, replace(order, raw=b""), self.settings
+            )
         else:
-            facts, raw = examine(order.raw, order)
-        plain = order.kind == "request"
-        limit = order.timeout or (settings.request_timeout if plain else settings.job_timeout)
-        timeout = limit or (settings.wait_timeout if plain else _JOB_WAIT)
-        job = Job(
-            id=order.id,
-            kind=order.kind,
-            endpoint=order.endpoint,
-            model=facts.model,
-            owner=caller.owner,
-            priority=caller.priority(order.priority, _USUAL_CLASS[order.kind]),
-            prompt_tokens=facts.size.tokens,
-            exact_tokens=facts.size.exact,
-            prefix=facts.size.prefix,
-            salt=facts.salt,
-            bulk=facts.bulk,
-            max_tokens=facts.max_tokens,
-            wait=ms(settings.wait_timeout if plain else timeout),
-            timeout=ms(timeout),
-            no_deadline=limit is None,
-            keep=ms(settings.request_retention if plain else settings.job_retention),
-            grace=ms(settings.gateway_grace),
-            max_attempts=settings.max_attempts,
-            stream=facts.stream,
-            client_has_output=plain and facts.stream,
-            include_usage=facts.include_usage,
-            headers=order.headers or None,
-            limits=caller.key.limits if caller.key else None,
-            group=order.group,
-            webhook_url=order.webhook_url,
-            metadata=None if order.metadata is None else msgspec.json.encode(order.metadata).decode(),
-            retry_of=order.retry_of,
-        )
-        if order.idempotency_key:
-            job.idempotency, job.digest = f"{job.owner}:{digest(order.idempotency_key)}", facts.digest
-        return Submission(
-            job, raw, order.timeout is not None, caller.unconfirmed, caller.may_use, facts.answer_bytes
-        )
+            submission, raw = make_job(order.raw, order, self.settings)
+        submission.body = raw
+        return submission
 
     def order_again(self, job: Job, caller: Caller) -> Order:
         """An ended job's request as a new /v1/jobs job, which belongs to whoever asks for it."""

@@ -1,27 +1,40 @@
-"""What a client asks for, and all that inferq needs to know of its body."""
+"""What a client asks for, and the job that is made of it."""
 
 import hashlib
 import secrets
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import msgspec
 
-from app.intake.bodies import check_body, output_limit, parse_object, without_bom, without_fractions
+from app.intake.bodies import (
+    as_struct,
+    check_body,
+    invalid,
+    one_of,
+    output_limit,
+    parse_object,
+    without_bom,
+    without_fractions,
+)
 from app.intake.callers import Caller
+from app.intake.settings import QueueSettings
 from app.intake.steering import cache_salt, without_steering
-from tasks.engine import Json
+from tasks.engine import ENDPOINTS, Json
 from tasks.queue.answer_size import expected_bytes
-from tasks.queue.bulk import BulkField, find_bulk
-from tasks.queue.prompt_profile import Profile, profile
-from tasks.queue.records import Kind, Priority
+from tasks.queue.bulk import find_bulk
+from tasks.queue.jobs import Submission
+from tasks.queue.prompt_profile import profile
+from tasks.queue.records import Job, Kind, Priority
+from tasks.redis.store import ms
 from tasks.runtime.errors import Refusal
 
+_USUAL_CLASS: dict[Kind, Priority] = {"request": "interactive", "job": "normal", "batch": "batch"}
+_JOB_WAIT = 86400
+_MOST_METADATA = 4096
 
-def new_job_id() -> str:
-    return "job_" + secrets.token_hex(12)
 
-
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Order:
     kind: Kind
     endpoint: str
@@ -29,7 +42,7 @@ class Order:
     caller: Caller
     body: Json | None = None  # the same, if it has been parsed already
     # Letters, digits, "_" and "-". Sent again, it is the same job.
-    id: str = field(default_factory=new_job_id)
+    id: str = field(default_factory=lambda: "job_" + secrets.token_hex(12))
     priority: Priority | None = None
     timeout: float | None = None
     headers: dict[str, str] | None = None
@@ -40,44 +53,82 @@ class Order:
     retry_of: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
-class Facts:
-    """Small, whatever the body's size."""
+class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """`body` is what would be sent to `endpoint`."""
 
-    model: str
-    stream: bool
-    include_usage: bool
-    max_tokens: int | None
-    answer_bytes: int
-    salt: str | None
-    bulk: list[BulkField]
-    size: Profile
-    digest: str | None  # of all that a repeat with the same Idempotency-Key must share
+    endpoint: str
+    body: Json
+    priority: Priority | None = None
+    timeout: Annotated[float, msgspec.Meta(ge=0.01, le=7 * 86400)] | None = None
+    webhook_url: Annotated[str, msgspec.Meta(max_length=8192)] | None = None
+    metadata: Json | None = None
 
 
-def examine(raw: bytes, order: Order) -> tuple[Facts, bytes]:
-    """Checks the order's body. Returns it too, as it is to be stored. Raises a Refusal."""
+# A child process may run the next two, so each returns the body apart from its result: see offload.py.
+
+
+def read_job_request(raw: bytes, caller: Caller) -> tuple[Order, bytes]:
+    """The order in a JobRequest. Raises a Refusal."""
+    asked = as_struct(JobRequest, parse_object(without_bom(raw)))
+    one_of("endpoint", asked.endpoint, ENDPOINTS)
+    if len(msgspec.json.encode(asked.metadata)) > _MOST_METADATA:
+        raise invalid("metadata", f"`metadata` takes {_MOST_METADATA} bytes of JSON at most.")
+    fields = msgspec.structs.asdict(asked)
+    body = msgspec.json.encode(fields.pop("body"))
+    return Order(kind="job", raw=b"", caller=caller, **fields), body
+
+
+def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submission, bytes]:
+    """Checks the order's body, and returns it as it is to be stored. Raises a Refusal."""
     raw, caller = without_bom(raw), order.caller
     sent = parse_object(raw) if order.body is None else order.body
     check_body(order.endpoint, sent)
     if not caller.may_use(sent["model"]):
         raise Refusal(403, "model_not_allowed", f"This key may not use {sent['model']!r}.", param="model")
     body, salt = without_steering(without_fractions(sent), caller), cache_salt(sent, caller)
-    repeated = [order.kind, order.endpoint, sent, order.priority, order.webhook_url, order.metadata]
     stored = raw if body is sent else msgspec.json.encode(body)
-    facts = Facts(
+    prompt, plain = profile(order.endpoint, body, salt), order.kind == "request"
+    limit = order.timeout or (settings.request_timeout if plain else settings.job_timeout)
+    timeout = limit or (settings.wait_timeout if plain else _JOB_WAIT)
+    job = Job(
+        id=order.id,
+        kind=order.kind,
+        endpoint=order.endpoint,
         model=body["model"],
-        stream=bool(body.get("stream")),
-        include_usage=bool((body.get("stream_options") or {}).get("include_usage")),
-        max_tokens=output_limit(body),
-        answer_bytes=expected_bytes(order.endpoint, body, output_limit(body)),
+        owner=caller.owner,
+        priority=caller.priority(order.priority, _USUAL_CLASS[order.kind]),
+        prompt_tokens=prompt.tokens,
+        exact_tokens=prompt.exact,
+        prefix=prompt.prefix,
         salt=salt,
         bulk=find_bulk(stored),
-        size=profile(order.endpoint, body, salt),
-        digest=digest(repeated) if order.idempotency_key else None,
+        max_tokens=output_limit(body),
+        wait=ms(settings.wait_timeout if plain else timeout),
+        timeout=ms(timeout),
+        no_deadline=limit is None,
+        keep=ms(settings.request_retention if plain else settings.job_retention),
+        grace=ms(settings.gateway_grace),
+        max_attempts=settings.max_attempts,
+        stream=bool(body.get("stream")),
+        client_has_output=plain and bool(body.get("stream")),
+        include_usage=bool((body.get("stream_options") or {}).get("include_usage")),
+        headers=order.headers or None,
+        limits=caller.key.limits if caller.key else None,
+        group=order.group,
+        webhook_url=order.webhook_url,
+        metadata=None if order.metadata is None else msgspec.json.encode(order.metadata).decode(),
+        retry_of=order.retry_of,
     )
-    return facts, stored
+    if order.idempotency_key:
+        job.idempotency = f"{job.owner}:{_digest(order.idempotency_key)}"
+        # All that a repeat with the same key must share.
+        job.digest = _digest([job.kind, job.endpoint, sent, order.priority, job.webhook_url, order.metadata])
+    answer_bytes = expected_bytes(order.endpoint, body, job.max_tokens)
+    submission = Submission(
+        job, b"", order.timeout is not None, caller.unconfirmed, caller.may_use, answer_bytes
+    )
+    return submission, stored
 
 
-def digest(value: object) -> str:
+def _digest(value: object) -> str:
     return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()[:32]

@@ -8,7 +8,6 @@ import msgspec
 from app.batches.storage import cancel_batches_of
 from app.intake.bodies import invalid
 from app.intake.steering import ALLOWABLE
-from tasks.engine import Json
 from tasks.queue.apikeys import ApiKey, key_digest
 from tasks.queue.models import check_name
 from tasks.queue.records import Limits, Priority
@@ -29,6 +28,15 @@ class KeyRequest(msgspec.Struct, forbid_unknown_fields=True):
     concurrency: int | None = None
     team: str | None = None
     allowed_fields: list[str] = []
+
+
+class KeyView(KeyRequest, kw_only=True, tag_field="object", tag="key", forbid_unknown_fields=False):
+    """`key` is the secret, which is shown only when the key is made."""
+
+    id: str
+    created_at: int
+    revoked_at: int | None
+    key: str | msgspec.UnsetType = msgspec.UNSET
 
 
 def create_key(store: Store, asked: KeyRequest) -> tuple[ApiKey, str]:
@@ -81,22 +89,22 @@ def revoke_key(store: Store, name: str) -> ApiKey:
     return key
 
 
-def key_view(key: ApiKey) -> Json:
+def key_view(key: ApiKey, secret: str | None = None) -> KeyView:
     limits = key.limits or Limits()
-    return {
-        "id": key.id,
-        "object": "key",
-        "name": key.name,
-        "created_at": key.created // 1000,
-        "revoked_at": key.revoked and key.revoked // 1000,
-        "models": key.models,
-        "highest_class": key.highest,
-        "requests_per_minute": limits.requests,
-        "tokens_per_minute": limits.tokens,
-        "concurrency": limits.concurrency,
-        "team": key.team,
-        "allowed_fields": key.allowed_fields,
-    }
+    return KeyView(
+        id=key.id,
+        name=key.name,
+        created_at=key.created // 1000,
+        revoked_at=key.revoked and key.revoked // 1000,
+        models=key.models,
+        highest_class=key.highest,
+        requests_per_minute=limits.requests,
+        tokens_per_minute=limits.tokens,
+        concurrency=limits.concurrency,
+        team=key.team,
+        allowed_fields=key.allowed_fields,
+        key=secret or msgspec.UNSET,
+    )
 
 
 def _cache_secret(store: Store, team: str | None) -> str:

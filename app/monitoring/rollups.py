@@ -8,6 +8,7 @@ so two clocks at once count nothing twice.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -38,6 +39,7 @@ class ChartSpan:
         return self.step * self.buckets
 
 
+SpanName = Literal["5m", "1h", "6h", "24h"]
 SPANS = {
     span.name: span
     for span in (

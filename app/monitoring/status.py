@@ -104,6 +104,10 @@ def read_status(store: Store) -> Status:
     return Status(store.now() / 1000, queue_counts(store), models, nodes, clock, memory, alarms)
 
 
+def clock_runs(store: Store) -> bool:
+    return lease_label(store, CLOCK_LEASE) is not None
+
+
 def by_model(nodes: list[Node]) -> defaultdict[str, list[Node]]:
     found = defaultdict(list)
     for node in nodes:

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from app.monitoring.formats import duration, plural
 from tasks.queue.records import Attempt, Job
+from tasks.redis.store import Store
 
 OUTCOMES = {
     "node_lost": "The node went silent.",
@@ -35,6 +36,10 @@ class Step(Struct):
     spans: list[Phase]
     notes: list[str] = []
     outcome: str | None = None
+
+
+def timeline_now(store: Store, job: Job) -> list[Step]:
+    return timeline(job, store.now())
 
 
 def timeline(job: Job, now: int) -> list[Step]:

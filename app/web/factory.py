@@ -11,14 +11,12 @@ from app.api.routes import (
     inference,
     jobs,
     keys,
-    metrics,
     monitoring,
     openapi,
     scaling,
     webhooks,
     workers,
 )
-from app.api.strict import refuse_the_unknown
 from app.dashboard import site
 from app.gateway.access import guard
 from app.gateway.errors import handle_errors
@@ -33,6 +31,9 @@ from app.intake.settings import QueueSettings
 from app.web.server import stream_capacity
 from tasks.redis.store import Store
 from tasks.runtime.settings import RedisSettings
+
+# In the order of /openapi.json.
+_API = (inference, jobs, webhooks, files, batches, workers, keys, scaling, health, monitoring, openapi)
 
 
 def create_app(*settings: Any, local_key: str | None = None) -> Flask:
@@ -59,23 +60,9 @@ def create_app(*settings: Any, local_key: str | None = None) -> Flask:
     )
     watch_requests(app)
     app.before_request(guard)
-    app.before_request(refuse_the_unknown)
     handle_errors(app)
-    for module in (
-        health,
-        inference,
-        jobs,
-        files,
-        batches,
-        keys,
-        webhooks,
-        workers,
-        scaling,
-        monitoring,
-        metrics,
-        openapi,
-        site,
-    ):
-        app.register_blueprint(module.blueprint)
+    for module in _API:
+        app.register_blueprint(module.routes)
+    app.register_blueprint(site.blueprint)
     subscription.start()
     return app

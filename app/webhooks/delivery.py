@@ -18,7 +18,7 @@ from dramatiq import Retry
 from standardwebhooks import Webhook
 
 from app.batches.storage import get_batch
-from app.batches.views import batch_view
+from app.batches.views import batch_json as batch_view
 from app.intake.callers import ADMIN
 from app.webhooks.sending import ForbiddenDestination, Undelivered, post
 from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 import msgspec
 import redis
@@ -60,6 +60,12 @@ class Submission:
 class Accepted(Record):
     job: Job
     repeated: bool = False  # it is an earlier job with the same id or Idempotency-Key
+
+
+class Waiting(TypedDict):
+    place: int
+    reason: str
+    message: str
 
 
 class _Verdict(Record):
@@ -199,7 +205,7 @@ def _existing(store: Store, ids: list[bytes]) -> list[Job]:
     return [job for job in get_jobs(store, [each.decode() for each in ids]) if job]
 
 
-def waiting_place(store: Store, job: Job) -> dict[str, Any]:
+def waiting_place(store: Store, job: Job) -> Waiting:
     """A queued job's place among its key's jobs of its class (1 is next), and why it waits."""
     model, place = get_model(store, job.model), store.run("place_in_lane", job=job.id)
     reason = _why(store, job, model) if model else "no_node"

@@ -1,37 +1,50 @@
 """OpenAI's Files API, for batches. Nothing is buffered: an upload goes to Redis as it arrives."""
 
 from collections.abc import Iterator
+from typing import Annotated, Literal
 from urllib.parse import quote
 
-from flask import Blueprint, Response, request
+from flask import Response, request
+from msgspec import Meta, Struct
 from werkzeug.exceptions import ClientDisconnected, RequestEntityTooLarge
 from werkzeug.sansio import multipart
 
+from app.api.routing import Routes, upload_form
+from app.api.views import ListPage, list_page
 from app.batches import files
 from app.batches.quota import MOST_FILES, held_by, spare_memory
-from app.batches.records import File
 from app.batches.settings import LONGEST_RETENTION, MOST_FILE_BYTES, FileSettings
-from app.batches.views import file_view, list_view
+from app.batches.views import FileView, file_view
 from app.gateway.access import caller
-from app.gateway.errors import json_response
 from app.gateway.incoming import body
-from app.gateway.inputs import number, query_int
+from app.gateway.inputs import number
 from app.gateway.state import gateway
 from app.intake.bodies import invalid
-from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal
 
-blueprint = Blueprint("files", __name__, url_prefix="/v1/files")
+routes = Routes("files", "Batches", "/v1/files")
 
 _READ_BYTES = 64 << 10
 _FORM_BYTES = 1 << 20  # all of an upload that is not the file
 MOST_UPLOAD_BYTES = MOST_FILE_BYTES + _FORM_BYTES
 _MOST_PARTS, _LONGEST_FIELD = 16, 1024
 _EXPIRY = "expires_after[seconds]"
+POSITIVE = {"type": "integer", "minimum": 1}
 
 
-@blueprint.post("")
-def upload() -> Response:
+class FileRoom(Struct):
+    quota: int
+    redis: int
+
+
+class DeletedFile(Struct, tag_field="object", tag="file"):
+    id: str
+    deleted: bool
+
+
+@routes.post("", upload=upload_form("purpose", purpose={"enum": ["batch"]}, **{_EXPIRY: POSITIVE}))
+def upload() -> FileView:
+    """Upload a batch's input."""
     state = gateway()
     fields: dict[str, bytes] = {}
     filename, part = None, None
@@ -57,7 +70,7 @@ def upload() -> Response:
         )
         file = sink.finish(filename, keep)
     state.intake.durability.wait()
-    return json_response(file_view(file))
+    return file_view(file)
 
 
 def _check_purpose(fields: dict[str, bytes]) -> None:
@@ -86,52 +99,49 @@ def _events() -> Iterator[multipart.Event]:
         raise Refusal(400, "incomplete_body", "The upload is not a whole multipart form.") from None
 
 
-@blueprint.get("")
-def index() -> Response:
-    order = request.args.get("order", "desc")
-    if order not in ("asc", "desc"):
-        raise invalid("order", "`order` must be asc or desc.")
+@routes.get("")
+def index(
+    limit: Annotated[int, Meta(ge=1, le=MOST_FILES)] = MOST_FILES,
+    after: str | None = None,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str | None = None,
+) -> ListPage[FileView]:
+    """List files."""
     page = files.list_files(
-        gateway().store,
-        caller(),
-        query_int("limit", MOST_FILES, MOST_FILES, least=1),
-        request.args.get("after"),
-        newest_first=order == "desc",
-        purpose=request.args.get("purpose") or None,
+        gateway().store, caller(), limit, after, newest_first=order == "desc", purpose=purpose
     )
-    return json_response(list_view([file_view(each) for each in page.items], page.has_more))
+    return list_page([file_view(each) for each in page.items], page.has_more)
 
 
-@blueprint.get("/room")
-def room() -> Response:
-    """Compressed bytes that the caller may still store."""
+@routes.get("/room")
+def room() -> FileRoom:
+    """Show the compressed bytes that the key may still store."""
     state = gateway()
     quota = state.settings_of(FileSettings).file_quota - held_by(state.store, caller().owner).stored
-    return json_response({"quota": max(0, quota), "redis": spare_memory(state.intake)})
+    return FileRoom(max(0, quota), spare_memory(state.intake))
 
 
-@blueprint.get("/<file_id>")
-def show(file_id: str) -> Response:
-    return json_response(file_view(files.get_file(gateway().store, caller(), file_id)))
+@routes.get("/<file_id>")
+def show(file_id: str) -> FileView:
+    """Show a file."""
+    return file_view(files.get_file(gateway().store, caller(), file_id))
 
 
-@blueprint.get("/<file_id>/content")
+@routes.get("/<file_id>/content", media="application/octet-stream")
 def content(file_id: str) -> Response:
+    """Download a file."""
     store = gateway().store
-    return download(store, files.get_file(store, caller(), file_id))
-
-
-@blueprint.delete("/<file_id>")
-def delete(file_id: str) -> Response:
-    files.delete_file(gateway().store, caller(), file_id)
-    return json_response({"id": file_id, "object": "file", "deleted": True})
-
-
-def download(store: Store, file: File) -> Response:
-    """With its length, so that a client notices if the file goes halfway."""
+    file = files.get_file(store, caller(), file_id)
     headers = {
-        "Content-Length": str(file.size),
+        "Content-Length": str(file.size),  # so that a client notices if the file goes halfway
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(file.filename, safe='')}",
         "X-Content-Type-Options": "nosniff",
     }
     return Response(files.read_file(store, file), headers=headers, content_type="application/octet-stream")
+
+
+@routes.delete("/<file_id>")
+def delete(file_id: str) -> DeletedFile:
+    """Delete a file."""
+    files.delete_file(gateway().store, caller(), file_id)
+    return DeletedFile(file_id, deleted=True)

@@ -1,36 +1,73 @@
 """OpenAI's and Anthropic's inference routes. Each request is a job that lives as long as its client."""
 
-from flask import Blueprint, Response, request
+from typing import Annotated, Any
 
-from app.gateway.accepting import accept_prepared
+from flask import Response, request
+from msgspec import Meta, Struct
+
+from app.api.routing import EVENTS, Routes
+from app.api.views import Listing
 from app.gateway.access import caller, only_submits
-from app.gateway.errors import error_response, json_response
+from app.gateway.errors import error_response
 from app.gateway.incoming import body
-from app.gateway.inputs import client_socket, engine_headers, idempotency_key, read_body
-from app.gateway.state import Gateway, gateway
+from app.gateway.inputs import client_socket, idempotency_key, read_body
+from app.gateway.jobs import accept
+from app.gateway.state import gateway
 from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.responses import stream_reply, whole_reply
 from app.intake.orders import Order
-from tasks.engine import ENDPOINTS, Json
+from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES, Json
 from tasks.queue.jobs import unknown_model
 from tasks.queue.models import list_aliases, list_models
 from tasks.runtime.errors import Refusal
 
-blueprint = Blueprint("inference", __name__)
+routes = Routes("inference", "Inference")
+
+ModelName = Annotated[str, Meta(min_length=1, max_length=256)]
+
+
+# These bodies only describe: app/intake/bodies.py checks the real ones, which have many more forms.
+class GenerationBody(Struct, kw_only=True):
+    model: ModelName
+    stream: bool | None = None
+    max_tokens: int | None = None
+
+
+class ChatBody(GenerationBody):
+    """Other fields go to the engine as they are."""
+
+    messages: Annotated[list[Json], Meta(min_length=1)]
+
+
+class CompletionBody(GenerationBody):
+    """Other fields go to the engine as they are."""
+
+    prompt: str | list[Any]
+
+
+class InputBody(Struct):
+    """Other fields go to the engine as they are."""
+
+    model: ModelName
+    input: str | list[Any]
+
+
+class ModelView(Struct, tag_field="object", tag="model"):
+    id: str
+    created: int
+    owned_by: str
+    slots: int
 
 
 @only_submits
 def infer() -> Response:
-    state = gateway()
-    reader = _start(state)
+    reader, settings = _start(), gateway().settings
     body().release()
     try:
         if reader.job.stream:
-            response = stream_reply(reader, state.settings.keepalive)
+            response = stream_reply(reader, settings.keepalive)
         else:
-            response = whole_reply(
-                reader, state.settings.padding(), state.settings.keepalive, client_socket()
-            )
+            response = whole_reply(reader, settings.padding(), settings.keepalive, client_socket())
     except BaseException as error:
         reader.close()
         if not isinstance(error, Refusal | ClientGone):
@@ -40,49 +77,59 @@ def infer() -> Response:
     return response
 
 
-def _start(state: Gateway) -> LogReader:
+def _start() -> LogReader:
     """Apart from `infer`, so that the body is not held in memory while the job waits."""
     order = Order(
         kind="request",
         endpoint=request.path,
         raw=read_body(),
         caller=caller(),
-        headers=engine_headers(),
         idempotency_key=idempotency_key(),
     )
-    submission = state.intake.prepare(order)
-    reader = LogReader(state.subscription, order.id, client_socket(), live=submission.job.stream)
+    # Opened before the job exists, so that it misses none of its frames.
+    reader = LogReader(gateway().subscription, order.id, client_socket())
     try:
-        accepted = accept_prepared(state, submission, watch=True)
-        reader.begin(accepted.job, read=accepted.repeated)
+        accepted = accept(order)
+        reader.begin(accepted.job, live=accepted.job.stream, read=accepted.repeated)
     except BaseException:
         reader.close()
         raise
     return reader
 
 
-for endpoint in ENDPOINTS:
-    blueprint.add_url_rule(endpoint, view_func=infer, methods=["POST"])
+for path, summary, shape, media in (
+    (CHAT, "OpenAI's chat completion.", ChatBody, EVENTS),
+    (COMPLETIONS, "OpenAI's text completion.", CompletionBody, EVENTS),
+    (EMBEDDINGS, "OpenAI's embeddings.", InputBody, None),
+    (RESPONSES, "OpenAI's response, without stored state.", InputBody, EVENTS),
+    (MESSAGES, "Anthropic's message.", ChatBody, EVENTS),
+    (COUNT_TOKENS, "Anthropic's token count.", ChatBody, None),
+):
+    routes.post(path, endpoint=path, summary=summary, body=shape, reply=Json, media=media, idempotent=True)(
+        infer
+    )
 
 
-@blueprint.get("/v1/models")
-def models() -> Response:
-    return json_response({"object": "list", "data": list(_cards().values())})
+@routes.get("/v1/models")
+def models() -> Listing[ModelView]:
+    """List the models and aliases that the key may use."""
+    return Listing(list(_usable_models().values()))
 
 
-@blueprint.get("/v1/models/<path:name>")
-def model(name: str) -> Response:
-    if card := _cards().get(name):
-        return json_response(card)
+@routes.get("/v1/models/<path:name>")
+def model(name: str) -> ModelView:
+    """Show a model."""
+    if found := _usable_models().get(name):
+        return found
     raise unknown_model(gateway().store, name[:300], caller().may_use)
 
 
-def _cards() -> dict[str, Json]:
+def _usable_models() -> dict[str, ModelView]:
     store = gateway().store
-    cards = {each.id: (each.created, sum(each.slots.values())) for each in list_models(store)}
-    cards |= {name: (cards.get(alias.model, (0,))[0], 0) for name, alias in list_aliases(store).items()}
+    known = {each.id: (each.created, sum(each.slots.values())) for each in list_models(store)}
+    known |= {name: (known.get(alias.model, (0,))[0], 0) for name, alias in list_aliases(store).items()}
     return {
-        name: {"id": name, "object": "model", "created": at // 1000, "owned_by": "inferq", "slots": slots}
-        for name, (at, slots) in sorted(cards.items())
+        name: ModelView(name, created // 1000, "inferq", slots)
+        for name, (created, slots) in sorted(known.items())
         if caller().may_use(name)
     }

@@ -1,48 +1,46 @@
 """The admin routes for API keys and their usage."""
 
-from collections.abc import Iterator
+from datetime import date
 
-from flask import Blueprint, Response, request
+from flask import Response
 
-from app.gateway.errors import json_response
-from app.gateway.inputs import read_form
+from app.api.routing import Routes
+from app.api.views import Listing
 from app.gateway.state import gateway
 from app.keys import storage
-from app.keys.usage import UsageRow, parse_day, usage_csv, usage_rows
+from app.keys.storage import KeyRequest, KeyView, key_view
+from app.keys.usage import UsageRow, usage_csv, usage_rows
 
-blueprint = Blueprint("keys", __name__, url_prefix="/admin/api")
-
-
-@blueprint.get("/keys")
-def index() -> Response:
-    keys = storage.list_keys(gateway().store)
-    return json_response({"object": "list", "data": [storage.key_view(each) for each in keys]})
+routes = Routes("keys", "Keys", "/admin/api")
 
 
-@blueprint.post("/keys")
-def create() -> Response:
-    key, secret = storage.create_key(gateway().store, read_form(storage.KeyRequest))
-    response = json_response(storage.key_view(key) | {"key": secret}, 201)
-    response.cache_control.no_store = True
-    return response
+@routes.get("/keys")
+def index() -> Listing[KeyView]:
+    """List the API keys."""
+    return Listing([key_view(each) for each in storage.list_keys(gateway().store)])
 
 
-@blueprint.delete("/keys/<key_id>")
-def revoke(key_id: str) -> Response:
-    return json_response(storage.key_view(storage.revoke_key(gateway().store, key_id)))
+@routes.post("/keys", statuses=(201,), secret=True)
+def create(body: KeyRequest) -> KeyView:
+    """Make a key."""
+    return key_view(*storage.create_key(gateway().store, body))
 
 
-@blueprint.get("/usage")
-def usage() -> Response:
-    return json_response({"object": "list", "data": list(_rows())})
+@routes.delete("/keys/<key_id>")
+def revoke(key_id: str) -> KeyView:
+    """Revoke a key, and cancel its batches."""
+    return key_view(storage.revoke_key(gateway().store, key_id))
 
 
-@blueprint.get("/usage.csv")
-def usage_file() -> Response:
+@routes.get("/usage")
+def usage(start: date | None = None, end: date | None = None, key: str | None = None) -> Listing[UsageRow]:
+    """Show usage by day, key and model."""
+    return Listing(list(usage_rows(gateway().store, start, end, key)))
+
+
+@routes.get("/usage.csv", media="text/csv")
+def usage_file(start: date | None = None, end: date | None = None, key: str | None = None) -> Response:
+    """Download the usage as a table."""
+    text = "".join(usage_csv(usage_rows(gateway().store, start, end, key)))
     headers = {"Content-Disposition": "attachment; filename=usage.csv"}
-    return Response("".join(usage_csv(_rows())), headers=headers, content_type="text/csv; charset=utf-8")
-
-
-def _rows() -> Iterator[UsageRow]:
-    start, end = (parse_day(name, request.args.get(name)) for name in ("start", "end"))
-    return usage_rows(gateway().store, start, end, request.args.get("key") or None)
+    return Response(text, headers=headers, content_type="text/csv; charset=utf-8")

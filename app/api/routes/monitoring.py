@@ -1,71 +1,69 @@
 """/admin/api: what the dashboard shows, as JSON."""
 
-from flask import Blueprint, Response, request
+from typing import Annotated
 
-from app.api.job_view import job_summary
-from app.api.routes.jobs import visible_job
-from app.gateway.errors import json_response
-from app.gateway.inputs import query_int
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from app.api.routing import Routes
+from app.api.views import JobView, Rows, job_view
+from app.gateway.jobs import visible_job
 from app.gateway.state import gateway
-from app.intake.bodies import invalid
-from app.monitoring.rollups import SPANS, ChartSpan, read_series
-from app.monitoring.search import LISTS, Query, find_jobs
-from app.monitoring.slowness import explain
-from app.monitoring.status import read_status
-from app.monitoring.timeline import timeline
+from app.monitoring.rollups import SPANS, Series, SpanName, read_series
+from app.monitoring.search import MOST_CURSOR, JobList, JobSearch, find_jobs
+from app.monitoring.slowness import Slowness, explain
+from app.monitoring.status import StatusReport, read_status
+from app.monitoring.timeline import Step, timeline_now
 from tasks.queue.fleet import fleet_events
+from tasks.queue.records import FleetEvent
 
-blueprint = Blueprint("monitoring", __name__, url_prefix="/admin/api")
+routes = Routes("monitoring", "Monitoring", "/admin/api")
 
 
-@blueprint.get("/status")
-def status() -> Response:
+class FoundJobs(Struct):
+    data: list[JobView]
+    after: int | None
+
+
+@routes.get("/status")
+def status() -> StatusReport:
     """Show the slots, the queue, the nodes and the warnings, as `inferq status --json` does."""
-    return json_response(read_status(gateway().store).report())
+    return read_status(gateway().store).report()
 
 
-@blueprint.get("/series")
-def series() -> Response:
+@routes.get("/series")
+def series(span: SpanName = "5m", model: str = "") -> Series:
     """Get the figures of the overview's charts."""
-    return json_response(read_series(gateway().store, chosen_span("5m"), request.args.get("model", "")))
+    return read_series(gateway().store, SPANS[span], model)
 
 
-@blueprint.get("/slow")
-def slow() -> Response:
+@routes.get("/slow")
+def slow(span: SpanName = "1h", model: str | None = None) -> Slowness:
     """Split the time of recent jobs into queue, prefill and decode."""
-    return json_response(
-        explain(gateway().store, chosen_span("1h").seconds, request.args.get("model") or None)
-    )
+    return explain(gateway().store, SPANS[span].seconds, model)
 
 
-@blueprint.get("/events")
-def events() -> Response:
+@routes.get("/events")
+def events(limit: Annotated[int, Meta(ge=1, le=1000)] = 100) -> Rows[FleetEvent]:
     """List fleet events, newest first."""
-    return json_response({"data": fleet_events(gateway().store, query_int("limit", 100, 1000, least=1))})
+    return Rows(fleet_events(gateway().store, limit))
 
 
-@blueprint.get("/jobs")
-def jobs() -> Response:
+@routes.get("/jobs")
+def jobs(
+    show: JobList = "all",
+    model: str | None = None,
+    key: str | None = None,
+    node: str | None = None,
+    limit: Annotated[int, Meta(ge=1, le=200)] = 50,
+    after: Annotated[int, Meta(ge=0, le=MOST_CURSOR)] = 0,
+) -> FoundJobs:
     """Find jobs of every key."""
-    found, after = find_jobs(gateway().store, chosen_jobs(), query_int("limit", 50, 200, least=1))
-    return json_response({"data": [job_summary(job) | {"key": job.owner} for job in found], "after": after})
+    found, cursor = find_jobs(gateway().store, JobSearch(show, model, key, node, after), limit)
+    return FoundJobs([replace(job_view(job), key=job.owner) for job in found], cursor)
 
 
-@blueprint.get("/jobs/<job_id>/timeline")
-def job_timeline(job_id: str) -> Response:
+@routes.get("/jobs/<job_id>/timeline")
+def job_timeline(job_id: str) -> Rows[Step]:
     """Show a job's waits and attempts."""
-    return json_response({"data": timeline(visible_job(job_id), gateway().store.now())})
-
-
-def chosen_span(default: str) -> ChartSpan:
-    if span := SPANS.get(request.args.get("span") or default):
-        return span
-    raise invalid("span", f"`span` must be one of {', '.join(SPANS)}.")
-
-
-def chosen_jobs() -> Query:
-    show = request.args.get("show") or "all"
-    if show not in LISTS:
-        raise invalid("show", f"`show` must be one of {', '.join(LISTS)}.")
-    model, key, node = (request.args.get(name) or None for name in ("model", "key", "node"))
-    return Query(show, model, key, node, query_int("after", 0, 10**15))
+    return Rows(timeline_now(gateway().store, visible_job(job_id)))

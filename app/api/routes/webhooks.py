@@ -1,25 +1,33 @@
 """The caller's webhook secret, and the check of a `webhook_url` that is sent."""
 
-from flask import Blueprint, Response, request
+from msgspec import Struct
 
+from app.api.routing import Routes
 from app.gateway.access import caller
-from app.gateway.errors import json_response
 from app.gateway.state import gateway
 from app.webhooks.destinations import check_url
 from app.webhooks.settings import DestinationSettings
 from app.webhooks.storage import secret_of
 
-blueprint = Blueprint("webhooks", __name__, url_prefix="/v1/webhooks")
+routes = Routes("webhooks", "Jobs", "/v1/webhooks")
 
 
-@blueprint.route("/secret", methods=["GET", "POST"])
-def secret() -> Response:
-    """A POST replaces it."""
+class WebhookSecret(Struct, tag_field="object", tag="webhook_secret"):
+    secret: str
+
+
+@routes.get("/secret", secret=True)
+def show_secret() -> WebhookSecret:
+    """Show the secret that signs the key's webhooks."""
     caller().check_known()
-    found = secret_of(gateway().store, caller().owner, replace=request.method == "POST")
-    response = json_response({"object": "webhook_secret", "secret": found})
-    response.cache_control.no_store = True
-    return response
+    return WebhookSecret(secret_of(gateway().store, caller().owner))
+
+
+@routes.post("/secret", secret=True)
+def replace_secret() -> WebhookSecret:
+    """Replace the secret that signs the key's webhooks."""
+    caller().check_known()
+    return WebhookSecret(secret_of(gateway().store, caller().owner, replace=True))
 
 
 def check_webhook(url: str | None) -> None:

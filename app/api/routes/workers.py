@@ -1,102 +1,98 @@
-"""The worker API, in the SGLang router's shapes, with its older routes too."""
+"""The worker API, in the SGLang router's shapes."""
 
-import msgspec
-from flask import Blueprint, Response, request
+from typing import Literal
 
-from app.fleet import changes, members, questions
+from flask import Response
+from msgspec import Struct
+
+from app.api.routing import Routes
+from app.fleet import changes, members
 from app.fleet.changes import NewWorker, WorkerChange
+from app.fleet.members import WorkerView
+from app.gateway import questions
 from app.gateway.errors import json_response
-from app.gateway.inputs import read_form
 from app.gateway.state import gateway
-from app.intake.bodies import invalid
 from tasks.queue.added_engines import plain_url
 from tasks.queue.records import Node
 
-blueprint = Blueprint("workers", __name__)
+routes = Routes("workers", "Workers")
+
+_ONE = "/workers/<path:worker_id>"
 
 
-@blueprint.get("/workers")
-def index() -> Response:
-    entries = members.list_entries(gateway().store)
-    types = [entry["worker_type"] for entry in entries]
+class WorkerList(Struct):
+    workers: list[WorkerView]
+    total: int
+    stats: dict[str, int]
+
+
+class WorkerAccepted(Struct):
+    status: Literal["accepted"]
+    worker_id: str
+
+
+class WorkerAdded(WorkerAccepted):
+    url: str
+    location: str
+
+
+@routes.get("/workers")
+def index() -> WorkerList:
+    """List the nodes."""
+    found = members.worker_views(gateway().store)
+    types = [each.worker_type for each in found]
     stats = {f"{name}_count": types.count(name) for name in members.WORKER_TYPES.values()}
-    return json_response({"workers": entries, "total": len(entries), "stats": stats})
+    return WorkerList(found, len(found), stats)
 
 
-@blueprint.post("/workers")
-def add() -> Response:
-    entry = changes.add_worker(gateway().store, read_form(NewWorker))
-    location = f"/workers/{entry.id}"
-    response = _accepted(entry.id, url=plain_url(entry.url), location=location)
-    response.headers["Location"] = location
+@routes.post("/workers", reply=WorkerAdded, statuses=(202,))
+def add(body: NewWorker) -> Response:
+    """Add an engine for a bridge."""
+    entry = changes.add_worker(gateway().store, body)
+    added = WorkerAdded("accepted", entry.id, plain_url(entry.url), f"/workers/{entry.id}")
+    response = json_response(added, 202)
+    response.headers["Location"] = added.location
     return response
 
 
-@blueprint.get("/workers/<path:worker_id>", merge_slashes=False)
-def show(worker_id: str) -> Response:
+@routes.get(_ONE)
+def show(worker_id: str) -> WorkerView:
+    """Show a node, by its id, name or URL."""
     member = members.find_member(gateway().store, worker_id)
     if member.entry and not member.nodes:
-        return json_response(members.pending_entry(member.entry))
-    return json_response(members.node_entry(member.nodes[0]))
+        return members.pending_view(member.entry)
+    return members.node_view(member.nodes[0])
 
 
-@blueprint.route("/workers/<path:worker_id>", methods=["PATCH", "PUT"], merge_slashes=False)
-def change(worker_id: str) -> Response:
+@routes.route(_ONE, methods=["PATCH", "PUT"], statuses=(202,))
+def change(worker_id: str, body: WorkerChange) -> WorkerAccepted:
+    """Pause, resume or relabel an engine."""
     store = gateway().store
-    changes.change_worker(store, members.find_member(store, worker_id), read_form(WorkerChange))
-    return _accepted(worker_id)
+    changes.change_worker(store, members.find_member(store, worker_id), body)
+    return WorkerAccepted("accepted", worker_id)
 
 
-@blueprint.delete("/workers/<path:worker_id>", merge_slashes=False)
-def remove(worker_id: str) -> Response:
+@routes.delete(_ONE, statuses=(202,))
+def remove(worker_id: str) -> WorkerAccepted:
+    """Drain and remove an engine."""
     store = gateway().store
     changes.remove_worker(store, members.find_member(store, worker_id))
-    return _accepted(worker_id)
+    return WorkerAccepted("accepted", worker_id)
 
 
-@blueprint.get("/get_loads")
-def get_loads() -> Response:
-    return json_response(questions.get_loads(gateway().subscription, _chosen_nodes()))
+@routes.get("/get_loads")
+def get_loads(worker: str | None = None) -> questions.LoadReport:
+    """Ask the engines for their load."""
+    return questions.get_loads(_nodes_of(worker))
 
 
-@blueprint.post("/flush_cache")
-def flush_cache() -> Response:
-    outcome = questions.flush_caches(gateway().subscription, _chosen_nodes())
-    return json_response(outcome, 206 if outcome["failed"] else 200)
+@routes.post("/flush_cache", reply=questions.FlushReport, statuses=(200, 206))
+def flush_cache(worker: str | None = None) -> Response:
+    """Empty the engines' prefix caches."""
+    report = questions.flush_caches(_nodes_of(worker))
+    return json_response(report, 206 if report.failed else 200)
 
 
-@blueprint.post("/add_worker")
-def add_by_url() -> Response:
-    try:
-        asked = msgspec.convert(request.args.to_dict(), NewWorker, strict=False)
-    except msgspec.ValidationError as error:
-        raise invalid("url", f"The query is wrong: {error}.") from None
-    entry = changes.add_worker(gateway().store, asked)
-    return Response(
-        f"Successfully added worker: {plain_url(entry.url)}", content_type="text/plain; charset=utf-8"
-    )
-
-
-@blueprint.post("/remove_worker")
-def remove_by_url() -> Response:
-    store, url = gateway().store, request.args.get("url")
-    if not url:
-        raise invalid("url", "`url` is required in the query.")
-    changes.remove_worker(store, members.find_member(store, url))
-    return Response(
-        f"Successfully removed worker: {plain_url(url)}", content_type="text/plain; charset=utf-8"
-    )
-
-
-@blueprint.get("/list_workers")
-def list_urls() -> Response:
-    return json_response({"urls": [entry["url"] for entry in members.list_entries(gateway().store)]})
-
-
-def _chosen_nodes() -> list[Node]:
-    store, name = gateway().store, request.args.get("worker")
-    return members.find_member(store, name).nodes if name else members.current_nodes(store)
-
-
-def _accepted(worker_id: str, **more: str) -> Response:
-    return json_response({"status": "accepted", "worker_id": worker_id, **more}, 202)
+def _nodes_of(worker: str | None) -> list[Node]:
+    store = gateway().store
+    return members.find_member(store, worker).nodes if worker else members.current_nodes(store)

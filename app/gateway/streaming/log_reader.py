@@ -48,15 +48,13 @@ class LogReader:
         job_id: str,
         client: socket.socket | None,
         *,
-        live: bool,
         after: int = 0,
         owns_job: bool = True,
     ) -> None:
         self.offset = after
         self.done = False
         self.store = subscription.store
-        self._subscription, self._live, self._client = subscription, live, client
-        self._owns_job = owns_job
+        self._subscription, self._client, self._owns_job = subscription, client, owns_job
         self._mailbox = subscription.open(job_id)
         self._last: bytes | None = None if after else START
         self._fresh: list[Entry] = []
@@ -65,9 +63,9 @@ class LogReader:
         self._begun = self._gone = self._closed = self._read_ended = False
         self._watcher: Any = None
 
-    def begin(self, job: Job, *, read: bool) -> None:
+    def begin(self, job: Job, *, live: bool, read: bool) -> None:
         """`read` is for a job that may have entries from before this reader was opened."""
-        self.job, self._begun = job, True
+        self.job, self._live, self._begun = job, live, True
         self._pages = Pages(self.store, job.id)
         if job.id != self._mailbox.name:
             self._subscription.close(self._mailbox)

@@ -54,7 +54,6 @@ class Subscription:
 
     @property
     def redis_away(self) -> bool:
-        """Known without asking, so that a request need not wait out a timeout to learn it."""
         return self.store.away or self._broken
 
     def open(self, name: str, most_bytes: int = _MAILBOX_BYTES) -> Mailbox:

@@ -10,7 +10,7 @@ from app.intake.settings import QueueSettings
 from app.monitoring import rollups, search
 from app.monitoring.formats import duration, figure, percent
 from app.monitoring.rollups import SPANS, read_series, sample
-from app.monitoring.search import Query, find_jobs
+from app.monitoring.search import JobSearch, find_jobs
 from app.monitoring.slowness import explain
 from app.monitoring.status import read_status
 from app.monitoring.timeline import timeline
@@ -194,13 +194,20 @@ def test_paging_finds_each_job_once_and_each_page_is_bounded(store, monkeypatch,
     def pages(**filters):
         after = 0
         while after is not None:
-            found, after = find_jobs(store, Query(show, after=after, **filters), 50)
+            found, after = find_jobs(store, JobSearch(show, after=after, **filters), 50)
             yield [job.id for job in found]
 
     in_order = list if show == "queued" else reversed
     assert [each for page in pages() for each in page] == list(in_order(ids))
     assert [each for page in pages(model="n") for each in page] == list(in_order(ids[1::2]))
     assert list(pages(node="nowhere")) == [[], [], []]
+
+
+def test_a_short_page_of_the_apis_list_names_the_last_job_looked_at(store, monkeypatch):
+    monkeypatch.setattr(search, "MOST_SCANNED", 3)
+    ids = queue_jobs(store, ["m", "n", "n", "n", "m"])
+    found, last_seen = search.newest_jobs(store, JobSearch(model="m", status="queued"), 20)
+    assert ([job.id for job in found], last_seen) == ([ids[4]], ids[2])
 
 
 def test_a_batch_pushes_out_no_slow_or_failed_job_and_filters_find_them(store):
@@ -216,7 +223,7 @@ def test_a_batch_pushes_out_no_slow_or_failed_job_and_filters_find_them(store):
         rig.run_one(kind="batch")
 
     def found(*query, **filters):
-        return [job.id for job in find_jobs(store, Query(*query, **filters), 50)[0]]
+        return [job.id for job in find_jobs(store, JobSearch(*query, **filters), 50)[0]]
 
     assert found("slow") == found(key="ann") == found(node="a") == [slow]
     assert found("failed") == [failed] and not found("failed", key="ann")

@@ -122,7 +122,12 @@ def test_removal_drains_first(shared_cluster, web, add):
 def test_ranks_are_nodes_addressed_by_rank_and_removed_together(shared_cluster, web, add):
     sim = shared_cluster.sim(dialect="sglang", dp_size=2)
     add(sim, dp_aware=True, policy="round_robin", model_id="ranked")
-    until(lambda: web.get("/list_workers").json() == {"urls": [f"{sim.url}@0", f"{sim.url}@1"]})
+    until(
+        lambda: (
+            [each["url"] for each in web.get("/workers").json()["workers"]]
+            == [f"{sim.url}@0", f"{sim.url}@1"]
+        )
+    )
     for _ in range(4):
         assert web.chat(model="ranked").ok
     assert {each["body"]["routed_dp_rank"] for each in sim.requests()} == {0, 1}
@@ -147,15 +152,6 @@ def test_loads_and_flush_report_by_node(shared_cluster, web, add):
     assert telling.stats()["flushes"] == 2
 
 
-def test_the_older_routes(shared_cluster, web, add):
-    sim = shared_cluster.sim()
-    assert web.post("/add_worker", params={"url": sim.url}).text == f"Successfully added worker: {sim.url}"
-    assert web.get("/list_workers").json() == {"urls": [sim.url]}
-    until(lambda: web.get(f"/workers/{sim.url}").json()["is_healthy"])
-    assert web.post("/remove_worker", params={"url": sim.url}).ok
-    until(lambda: web.get("/list_workers").json() == {"urls": []})
-
-
 @pytest.mark.parametrize(
     "body",
     [{}, {"url": "gpu1:8000"}, {"url": "file:///tmp/x"}, {"url": "http://127.0.0.1:99999"}, {"url": 5}],
@@ -169,5 +165,5 @@ def test_a_bad_engine_is_a_400_in_the_routers_shape(web, body):
 def test_an_unknown_worker_is_a_404_and_all_need_the_admin_key(web):
     for method in ("GET", "PATCH", "DELETE"):
         assert web.request(method, "/workers/nobody", json={}).status_code == 404
-    for path in ("/workers", "/get_loads", "/list_workers"):
+    for path in ("/workers", "/get_loads"):
         assert web.get(path, key=None).status_code == 401

@@ -116,8 +116,8 @@ def test_an_outage_is_counted_from_its_start_however_old_the_job(store):
         job = rig.job(rig.submit(kind="request"))
     with mock.patch("app.gateway.streaming.log_reader.time") as clock:
         clock.monotonic.return_value = 0
-        reader = LogReader(subscription := Subscription(store, 1), job.id, None, live=True)
-        reader.begin(job, read=True)
+        reader = LogReader(subscription := Subscription(store, 1), job.id, None)
+        reader.begin(job, live=True, read=True)
         store.away, clock.monotonic.return_value = True, 100_000
         assert reader.wait(0) == []
         clock.monotonic.return_value += 1000

@@ -24,13 +24,16 @@ CHECKS = [
 # In a process of its own, since the app needs gevent's patches.
 _LIST_ROUTES = """
 from gevent import monkey; monkey.patch_all()
-import json
+import json, re
 from app.web.factory import create_app
-from app.api.routes.openapi import routes
 from app.cli.web import WEB_SETTINGS
 from tasks.runtime.settings import load
 app = create_app(*(load(each, {}) for each in WEB_SETTINGS.values()))
-print(json.dumps([route for route, _ in routes(app)]))
+print(json.dumps([
+    method + " " + re.sub("<(path:)?", "{", rule.rule).replace(">", "}")
+    for rule in app.url_map.iter_rules() if not rule.endpoint.startswith("pages.")
+    for method in rule.methods - {"HEAD", "OPTIONS"}
+]))
 """
 
 
@@ -41,6 +44,12 @@ def stack(shared_cluster):
     sim = shared_cluster.sim(dialect="vllm")
     shared_cluster.worker(sim, name="not-made-up")
     return web.wait(), sim
+
+
+@pytest.fixture
+def web(stack):
+    stack[1].reset()
+    return stack[0]
 
 
 @pytest.fixture(scope="module")
@@ -66,13 +75,13 @@ def test_it_is_valid_and_has_every_route_that_is_not_a_page(schema, shared_clust
     assert all(each.definition.raw["summary"] for each in operations(schema))
 
 
-def test_real_answers_have_the_shapes_described(schema, web, sim):
+def test_real_answers_have_the_shapes_described(schema, web, stack):
     done = set()
 
-    def send(label, body=None, query=None, **path):
+    def send(label, body=None, **path):
         method, route = label.split()
         fields = {"body": body, "media_type": "application/json"} if body is not None else {}
-        response = call(web, schema[route][method].Case(path_parameters=path, query=query, **fields))
+        response = call(web, schema[route][method].Case(path_parameters=path, **fields))
         assert response.status_code < 300, (label, response.text)
         done.add(label)
         return response.json() if "json" in response.headers["content-type"][0] else None
@@ -88,7 +97,7 @@ def test_real_answers_have_the_shapes_described(schema, web, sim):
         "file_id": web.post("/v1/files", **upload).json()["id"],
         "batch_id": send("POST /v1/batches", batch)["id"],
         "key_id": send("POST /admin/api/keys", {"name": "ann"})["id"],
-        "worker_id": send("POST /workers", {"url": f"{sim.url}/second"})["worker_id"],
+        "worker_id": send("POST /workers", {"url": f"{stack[1].url}/second"})["worker_id"],
         "name": "nickname",
         "model": "declared",
     }
@@ -114,8 +123,7 @@ def test_real_answers_have_the_shapes_described(schema, web, sim):
     for each in sorted(operations(schema), key=lambda each: (order.index(each.method), each.label == last)):
         if each.label not in done:
             path = {name: value for name, value in ids.items() if f"{{{name}}}" in each.path}
-            query = {"url": f"{sim.url}/third"} if each.path.endswith("_worker") else None
-            send(each.label, bodies.get(each.label), query, **path)
+            send(each.label, bodies.get(each.label), **path)
 
 
 @pytest.mark.timeout(600)

@@ -1,4 +1,4 @@
-"""/metrics for Prometheus. Every figure is read from Redis, so any web process gives the same answer.
+"""The text of /metrics. Every figure is read from Redis, so any web process gives the same answer.
 
 Nodes and keys come and go, so neither is a label. Models beyond the first hundred share the empty name.
 """
@@ -8,20 +8,16 @@ from collections.abc import Callable, Iterator
 from itertools import accumulate
 from typing import get_args
 
-from flask import Blueprint, Response
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from app.gateway.state import gateway
 from app.monitoring.alarms import Kind
 from app.monitoring.rollups import leading_models
-from app.monitoring.status import Status, read_status
+from app.monitoring.status import Status
 from tasks.queue.records import ROLES, Node
 from tasks.queue.stats import ModelStats, Totals, count_slots
 from tasks.redis.layout import FIRST_TOKEN_BOUNDS
-
-blueprint = Blueprint("metrics", __name__)
 
 _STATES = ("ready", "starting", "paused", "draining", "down", "unhealthy", "lost")
 _COUNTS = {
@@ -35,11 +31,8 @@ _COUNTS = {
 }
 
 
-@blueprint.get("/metrics")
-def metrics() -> Response:
-    """Get the cluster's figures in Prometheus's text format."""
-    text = generate_latest(_Cluster(read_status(gateway().store)))
-    return Response(text, content_type="text/plain; version=0.0.4; charset=utf-8")
+def metrics_text(status: Status) -> bytes:
+    return generate_latest(_Cluster(status))
 
 
 class _Cluster(Collector):

@@ -50,6 +50,10 @@ def read_conversation(store: Store, job: Job) -> Conversation | None:
     return Conversation(body, turns=turns)
 
 
+def has_text(store: Store, job: Job) -> bool:
+    return bool(store.execute(("EXISTS", store.key("body", job.id)))[0])
+
+
 def streams_text(job: Job) -> bool:
     return job.endpoint in (CHAT, COMPLETIONS)
 

@@ -1,1 +1,0 @@
-"""What /openapi.json says of each route."""

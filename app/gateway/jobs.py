@@ -1,0 +1,45 @@
+"""What routes and pages both do with jobs, for the current request's caller."""
+
+import redis
+
+from app.gateway.access import caller
+from app.gateway.inputs import engine_headers, idempotency_key
+from app.gateway.state import gateway
+from app.intake.orders import Order
+from tasks.queue.jobs import Accepted, get_job
+from tasks.queue.records import Job
+from tasks.redis.store import script_call
+from tasks.runtime.errors import Refusal
+
+
+def accept(order: Order) -> Accepted:
+    """The gateway's one way to queue a job. A client that is told 503 must not find that its job ran."""
+    state, plain = gateway(), order.kind == "request"
+    state.check_redis()
+    order.headers = engine_headers()
+    try:
+        accepted = state.intake.submit(order, state.subscription.id if plain else None)
+        if not plain:
+            state.intake.durability.wait(accepted.job.id)
+    except (redis.RedisError, Refusal) as error:
+        in_doubt = not isinstance(error, Refusal) or error.code == "not_durable"
+        # With an Idempotency-Key, the client's next try may already have taken the job up.
+        if in_doubt and not order.idempotency_key:
+            state.subscription.owe(
+                script_call("cancel", job=order.id, reason="Its client was told that it was not accepted.")
+            )
+        raise
+    return accepted
+
+
+def run_again(job: Job) -> Job:
+    order = gateway().intake.order_again(job, caller())
+    order.idempotency_key = idempotency_key()
+    return accept(order).job
+
+
+def visible_job(job_id: str) -> Job:
+    job = get_job(gateway().store, job_id)
+    if job is None or not caller().may_see(job.owner):
+        raise Refusal(404, "job_not_found", f"There is no job {job_id[:100]!r}, or it is no longer kept.")
+    return job
