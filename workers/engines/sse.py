@@ -24,8 +24,6 @@ def read_events(read: Callable[[], bytes]) -> Iterator[tuple[str | None, bytes]]
                 raise _too_large()
         elif line.startswith(b"event:"):
             name = line[6:].strip().decode(errors="replace")
-        elif line.startswith(b"error:"):  # older llama.cpp
-            name, data = "error", [line[6:].strip()]
 
 
 def read_lines(read: Callable[[], bytes]) -> Iterator[bytes]:
