@@ -30,8 +30,9 @@ from tasks.engine import (
 )
 from tasks.queue.labels import check_labels
 from tasks.runtime.errors import SetupError
-from workers.engines import continuation, counts, failures, pools, whole
+from workers.engines import continuation, counts, failures, whole
 from workers.engines.additions import Additions
+from workers.engines.connections import is_local
 from workers.engines.facts import nested, objects, positive, text_labels
 from workers.engines.finishes import with_finishes
 from workers.engines.privacy import hide_cache_hits
@@ -117,7 +118,7 @@ class OpenAIEngine:
             weights=f"{self.kind}:{models[0]}",
             model_weights={name: f"{self.kind}:{name}" for name in models[1:]},
             assumed=not card,
-            public=not pools.is_local(self.http.host),
+            public=not is_local(self.http.host),
         )
 
     def model_cards(self) -> list[Json]:

@@ -1,4 +1,4 @@
-"""Pooled HTTP to one engine, at an `http://`, `https://` or `unix:///path` address."""
+"""HTTP requests to one engine, on connections that are kept between them."""
 
 import re
 import socket
@@ -15,7 +15,7 @@ from urllib3.exceptions import HTTPError
 from tasks.engine import Died, Fault, Unreachable
 from tasks.queue.bulk import encode_body
 from tasks.runtime.errors import SetupError
-from workers.engines import pools
+from workers.engines.connections import Connections
 from workers.engines.response import Malformed, Response
 
 CONTROL_TIMEOUT = 10.0
@@ -49,14 +49,18 @@ class Transport:
     def __init__(self, url: str, api_key: str | None = None) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
-            port = parts.port
+            host, port = (parts.hostname or "").encode("idna").decode(), parts.port
         except ValueError:
             raise SetupError("The engine's URL has a malformed host or port.") from None
+        if parts.scheme not in ("http", "https") or not host:
+            raise SetupError("An engine's URL must start with http://, https:// or grpc:// and name a host.")
         if api_key and not re.fullmatch(r"[\x20-\x7e]+", api_key):
             raise SetupError("The engine's API key holds a line break or a character outside ASCII.")
 
-        self.host = parts.hostname or "localhost"
+        self.host, self.name = host, f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
+        authority = (f"[{host.partition('%')[0]}]" if ":" in host else host) + (f":{port}" if port else "")
         self.headers = {
+            "host": authority,
             "content-type": "application/json",
             "user-agent": "inferq",
             "accept-encoding": "identity",
@@ -69,23 +73,13 @@ class Transport:
         self.api_key = api_key
         self._secrets = [secret for secret in (api_key, unquote(parts.password or "")) if secret]
         self._query = quote(parts.query, _IN_URLS)
-        self._origin = ""  # set where a plain proxy needs absolute URLs
+        self._connections = Connections(parts.scheme, host, port)
+        self._origin = ""
+        if self._connections.proxy_headers is not None:
+            self._origin = f"http://{authority}"  # a proxy needs absolute URLs
+            self.headers |= self._connections.proxy_headers
 
-        if parts.scheme == "unix":
-            self.name, path = url, ""
-            self.headers["host"] = self.host
-            self._pool = pools.unix_pool(parts.path)
-        elif parts.scheme in ("http", "https") and parts.hostname:
-            self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}"
-            path = quote(parts.path.rstrip("/"), _IN_URLS)
-            self.headers["host"] = _host_header(self.host, port)
-            self._pool = pools.tcp_pool(parts.scheme, self.host, port)
-            if self._pool.proxy_headers is not None:
-                self._origin = f"http://{self.headers['host']}"
-                self.headers |= self._pool.proxy_headers
-        else:
-            raise SetupError("An engine's URL must start with http://, https:// or grpc:// and name a host.")
-
+        path = quote(parts.path.rstrip("/"), _IN_URLS)
         # A path with a version in it (/v1, /v1beta/openai) is the API's base; any other is the server's root.
         self._api = path if re.search(r"/v\d+[a-z\d]*(/|$)", path) else f"{path}/v1"
         self._root = path.removesuffix("/v1")
@@ -123,7 +117,7 @@ class Transport:
             raise Died(f"The connection to the engine at {self.name} broke in mid-answer.") from None
         finally:
             response.close()
-            self._pool.put(sock) if response.reusable else sock.close()
+            self._connections.put(sock) if response.reusable else sock.close()
 
     def _request(self, method: str, route: str, body: Any, headers: Mapping[str, str]) -> Parts:
         first, *rest = [b""] if body is None else encode_body(body)
@@ -137,10 +131,10 @@ class Transport:
 
     def _send(self, route: str, request: Parts, timeout: float | None) -> tuple[socket.socket, Response]:
         broken = Died(f"The engine at {self.name} closed the connection without an answer.")
-        idle, resent = self._pool.take(), False
+        idle, resent = self._connections.take(), False
         while True:
             try:
-                sock = idle or self._pool.dial()
+                sock = idle or self._connections.dial()
             except (HTTPError, OSError) as error:
                 # If the engine has gone since the first try, this very request may have killed it.
                 if resent:
@@ -165,7 +159,7 @@ class Transport:
         return self.ask("GET", route, timeout=timeout)
 
     def close(self) -> None:
-        self._pool.close()
+        self._connections.close()
 
 
 def _exchange(sock: socket.socket, request: Parts, timeout: float | None) -> Response:
@@ -191,14 +185,6 @@ def read_all(response: Response, limit: int = MAX_BODY) -> bytes:
             raise Fault(f"The engine's answer is larger than {limit >> 20} MiB.")
         parts.append(part)
     return b"".join(parts)
-
-
-def _host_header(host: str, port: int | None) -> str:
-    try:
-        name = f"[{host.partition('%')[0]}]" if ":" in host else host.encode("idna").decode()
-    except UnicodeError:
-        raise SetupError("The engine's URL has a malformed host or port.") from None
-    return f"{name}:{port}" if port else name
 
 
 def _cause(error: BaseException) -> str:

@@ -8,7 +8,7 @@ import ssl
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import pytest
 
@@ -27,7 +27,7 @@ from tasks.engine import (
 )
 from tasks.runtime.errors import SetupError
 from tests.sim import Sim, answer
-from tests.support import until
+from tests.support import free_port, until
 from tests.workers.engines.calls import PROMPT, call, finish_of, text_of
 from workers.engines import sse
 from workers.engines.factory import open_engine
@@ -41,7 +41,7 @@ def http(body, status=200, kind="application/json"):
 
 
 @contextmanager
-def scripted(reply, address=("127.0.0.1", 0), tls=None):
+def scripted(reply, tls=None):
     """Answers each request with `reply(head, earlier requests on its connection)`, or hangs up."""
 
     class Handler(socketserver.StreamRequestHandler):
@@ -54,16 +54,13 @@ def scripted(reply, address=("127.0.0.1", 0), tls=None):
                 self.wfile.write(raw)
                 earlier += 1
 
-    unix = isinstance(address, str)
-    with (socketserver.ThreadingUnixStreamServer if unix else socketserver.ThreadingTCPServer)(
-        address, Handler
-    ) as server:
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Handler) as server:
         server.daemon_threads = True
         if tls:
             server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
-            yield f"unix://{address}" if unix else f"http://127.0.0.1:{server.server_address[1]}"
+            yield f"http://127.0.0.1:{server.server_address[1]}"
         finally:
             server.shutdown()
 
@@ -86,11 +83,6 @@ def run_once(url, request=None, **spec):
 def test_the_url_may_end_in_many_ways(path, target):
     with scripted(lambda head, _: http(f'{{"target": "{head.split()[1]}"}}')) as url:
         assert run_once(url + path)[0].data["target"] == target
-
-
-def test_a_unix_socket_is_an_address(tmp_path_factory):
-    with scripted(lambda *_: http('{"ok": 1}'), str(tmp_path_factory.mktemp("s") / "s")) as url:
-        assert run_once(url)[0].data == {"ok": 1}
 
 
 @pytest.fixture
@@ -124,18 +116,31 @@ def test_a_local_engine_is_never_reached_through_a_proxy(sims, monkeypatch):
         monkeypatch.setenv("http_proxy", proxy)
         monkeypatch.setenv("no_proxy", "")
         assert text_of(run_once(sims().url)) == answer(PROMPT)
-        monkeypatch.setattr("workers.engines.pools.is_local", lambda host: False)
+        monkeypatch.setattr("workers.engines.connections.is_local", lambda host: False)
         assert run_once(sims().url)[0].data == {"proxied": 1}
 
 
-def test_https_goes_through_a_proxy_in_a_tunnel(tls, tmp_path, monkeypatch):
+def test_plain_http_goes_to_a_proxy_that_itself_has_tls(tls, tmp_path, monkeypatch):
+    with scripted(lambda head, _: http(f'{{"target": "{head.split()[1]}"}}'), tls=tls) as proxy:
+        engine = f"http://127.0.0.1:{free_port()}"
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
+        monkeypatch.setenv("http_proxy", proxy.replace("http", "https"))
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setattr("workers.engines.connections.is_local", lambda host: False)
+        assert run_once(engine)[0].data == {"target": engine + CHAT}
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_https_goes_through_a_proxy_in_a_tunnel(tls, tmp_path, monkeypatch, scheme):
     def tunnel():
         client = proxy.accept()[0]
+        client = tls.wrap_socket(client, server_side=True) if scheme == "https" else client
         head = client.recv(4096).decode()
         with client, socket.create_connection(("127.0.0.1", port)) as engine:
             client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            while block := (source := select.select([client, engine], [], [])[0][0]).recv(65536):
-                (engine if source is client else client).sendall(block)
+            with suppress(OSError):  # either side may reset its connection at the end
+                while block := (source := select.select([client, engine], [], [])[0][0]).recv(65536):
+                    (engine if source is client else client).sendall(block)
         return head
 
     with (
@@ -145,9 +150,9 @@ def test_https_goes_through_a_proxy_in_a_tunnel(tls, tmp_path, monkeypatch):
     ):
         port, head = int(url.rpartition(":")[2]), pool.submit(tunnel)
         monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert"))
-        monkeypatch.setenv("https_proxy", f"http://me:pw@127.0.0.1:{proxy.getsockname()[1]}")
+        monkeypatch.setenv("https_proxy", f"{scheme}://me:pw@127.0.0.1:{proxy.getsockname()[1]}")
         monkeypatch.setenv("no_proxy", "")
-        monkeypatch.setattr("workers.engines.pools.is_local", lambda host: False)
+        monkeypatch.setattr("workers.engines.connections.is_local", lambda host: False)
         assert run_once(url.replace("http", "https"))[0].data == {"login_seen": 0}
         assert head.result().startswith(f"CONNECT 127.0.0.1:{port} ")
         assert "Basic bWU6cHc=" in head.result()
@@ -238,7 +243,7 @@ def test_a_request_is_sent_again_once_at_most(sims, connect, patient):
 def test_a_connection_that_was_idle_for_long_is_not_trusted(sims, connect, monkeypatch):
     sim = sims()
     engine = connect(sim.url)
-    monkeypatch.setattr("workers.engines.pools.MAX_IDLE", -1)
+    monkeypatch.setattr("workers.engines.connections.MAX_IDLE", -1)
     list(engine.run(call()))
     assert sim.stats()["connections"] == 1
 
