@@ -21,7 +21,7 @@ from tests.app.batches.support import content, line
 from tests.cluster import Cluster
 from tests.redis_server import RedisServer
 from tests.sim import answer
-from tests.support import until
+from tests.support import children_of, until
 
 LINE_OVERHEAD = 220
 
@@ -39,7 +39,7 @@ def write_input(path, count, size):
 
 
 def child_of(process):
-    return until(lambda: psutil.Process(process.process.pid).children())[0]
+    return until(lambda: children_of(process.process.pid))[0]
 
 
 def watch(web, clock, parts, command, count):

@@ -3,6 +3,9 @@
 import random
 import socket
 import time
+from contextlib import suppress
+
+import psutil
 
 # Below the ports that Linux and macOS hand out by themselves, so none is taken before its server binds it.
 _PORTS = range(12_000, 32_000)
@@ -31,3 +34,14 @@ def until(condition, timeout=60, message=None):
         assert time.monotonic() < deadline, message or f"gave up waiting for {condition}"
         time.sleep(0.02)
     return value
+
+
+def children_of(pid):
+    """The running children of a process, without their guards (see tasks/runtime/children.py)."""
+    found = []
+    for child in psutil.Process(pid).children():
+        with suppress(psutil.NoSuchProcess):
+            # One that is being started still has its parent's command line, and may become a guard.
+            if (words := child.cmdline()) and "guard" not in words and words != child.parent().cmdline():
+                found.append(child)
+    return found

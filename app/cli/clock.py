@@ -31,5 +31,9 @@ def command(**settings: Any) -> None:
         planning.duty(store, settings["planner"]),
         chores.duty(store, settings["chores"]),
     ]
-    with chores.child(settings) as revive:
-        Clock(store, settings["clock"], duties, always=[revive]).run()
+    background = chores.child(settings)
+    background.keep_running()
+    try:
+        Clock(store, settings["clock"], duties).run()
+    finally:
+        background.stop()

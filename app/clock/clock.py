@@ -27,13 +27,10 @@ log = get_logger(__name__)
 
 
 class Clock:
-    def __init__(
-        self, store: Store, settings: ClockSettings, duties: Sequence[Duty], always: Sequence[Duty] = ()
-    ) -> None:
-        """`always` are the duties that every clock runs, leading or not."""
+    def __init__(self, store: Store, settings: ClockSettings, duties: Sequence[Duty]) -> None:
         self._lease = Lease(store, CLOCK_LEASE, settings.clock_lease, f"{socket.gethostname()}-{os.getpid()}")
         self._leading = False
-        self._always = [Duty("lead", settings.clock_lease / 6, self._renew), *always]
+        self._lead = Duty("lead", settings.clock_lease / 6, self._renew)
         self._duties = duties
         self._stop = threading.Event()
         self._fatal: SetupError | None = None
@@ -44,9 +41,9 @@ class Clock:
             signal.signal(number, lambda *_: threading.Thread(target=self._stop.set).start())
         # A pass that is still running when the next is due is ordinary, and no cause for a warning.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
-        threads = ThreadPoolExecutor(len(self._always) + len(self._duties))
+        threads = ThreadPoolExecutor(1 + len(self._duties))
         scheduler = BackgroundScheduler(executors={"default": threads}, timezone=UTC)
-        for duty in (*self._always, *self._duties):
+        for duty in (self._lead, *self._duties):
             scheduler.add_job(
                 self._guarded(duty, led=duty in self._duties),
                 "interval",

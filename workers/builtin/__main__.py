@@ -1,6 +1,6 @@
 """The engine's process: `python -m workers.builtin`.
 
-Its parent writes one JSON line of orders to standard input and keeps the pipe open for as long as it lives.
+Its parent writes its orders to standard input, as JSON.
 Standard output carries JSON lines back: any number of `progress`, then `ready` or `fatal`.
 """
 
@@ -29,11 +29,8 @@ def main() -> NoReturn:
     def progress(text: str) -> None:
         report(progress=text)
 
-    if not (line := sys.stdin.readline()):
-        os._exit(0)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
     try:
-        orders = json.loads(line)
+        orders = json.load(sys.stdin)
         settings = BuiltinSettings(**orders["settings"])
 
         # Imported late, and in this order: torch takes seconds, and an unknown model need not wait for it.
@@ -56,12 +53,6 @@ def main() -> NoReturn:
     except Exception:
         traceback.print_exc()
     os._exit(1)  # after a CUDA fault, nothing in this process can be trusted
-
-
-def _exit_with_parent() -> None:
-    while os.read(0, 1024):
-        pass
-    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import sys
 
 from tasks.runtime.children import python_command
 from tasks.runtime.errors import EXIT_SETUP, SetupError
-from workers.builtin.child import require_local_extra
+from workers.builtin.process import require_local_extra
 
 PATIENCE = 10  # seconds; if Hugging Face has not answered by then, the first worker will ask again
 

@@ -16,7 +16,7 @@ from tasks.engine import (
     Rejected,
     Role,
 )
-from workers.builtin.child import Child
+from workers.builtin.process import BuiltinProcess
 from workers.builtin.settings import ORDERS, BuiltinSettings
 from workers.engines.facts import CPU_PACE
 
@@ -24,7 +24,8 @@ from workers.engines.facts import CPU_PACE
 class BuiltinEngine:
     def __init__(self, model: str, settings: BuiltinSettings, role: Role, slots: int | None) -> None:
         self._model = model
-        self.child = Child(model, settings, role, slots)
+        self.child = BuiltinProcess(model, settings, role, slots)
+        self.child.keep_running()
 
     def discover(self) -> Discovery:
         found = dict(self.child.serving()[1])

@@ -18,7 +18,7 @@ from tasks.runtime.errors import SetupError
 from workers.engines.llamacpp import LlamaCppEngine
 from workers.engines.ollama import OllamaEngine
 from workers.engines.openai import OpenAIEngine
-from workers.engines.process import EngineProcess
+from workers.engines.process import EngineProcess, start_command
 from workers.engines.sglang import SglangEngine
 from workers.engines.vllm import VllmEngine
 
@@ -47,9 +47,9 @@ def open_engine(spec: EngineSpec) -> Engine:
 
 def launch_engine(command: str, spec: EngineSpec) -> Engine:
     """Start `command` with `{port}` filled in, and keep it running until `close()`."""
-    process = EngineProcess(command)
+    process, port = start_command(command)
     try:
-        return LaunchedEngine(replace(spec, url=f"http://127.0.0.1:{process.port}"), process)
+        return LaunchedEngine(replace(spec, url=f"http://127.0.0.1:{port}"), process)
     except SetupError:
         process.stop()
         raise
@@ -129,7 +129,7 @@ class LaunchedEngine(DetectedEngine):
     def discover(self) -> Discovery:
         self._process.check()
         found = super().discover()
-        self._process.mark_serving()
+        self._process.served = True
         return found
 
     def close(self) -> None:

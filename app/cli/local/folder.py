@@ -4,7 +4,7 @@
 | `inferq.json`  | the folder's format version                                             |
 | `admin-key`    | the admin key, unless one is given (app/keys/local_admin.py)            |
 | `run/up.lock`  | locked by `up` alone; holds its process id and the gateway's address    |
-| `run/children` | locked until the last process that an `up` started has gone (see keeper) |
+| `run/children` | locked until the last process that an `up` started has gone            |
 | `redis/`       | the private Redis's append-only files (see append_only)                 |
 | `tools/`       | conda-forge's Redis, if `up` installed it                               |
 """
@@ -25,7 +25,7 @@ FORMAT = 1
 
 @contextmanager
 def claim(folder: Path, url: str) -> Iterator[int]:
-    """Take the folder for this process, and yield the descriptor that its keeper must hold open."""
+    """Take the folder for this process, and yield the descriptor that its children's guards hold open."""
     with ExitStack() as stack:
         try:
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,7 +40,7 @@ def claim(folder: Path, url: str) -> Iterator[int]:
             os.write(lock, json.dumps({"pid": os.getpid(), "url": url}).encode())
             _mark_format(folder)
             children = _open(stack, folder / "run/children")
-            # After kill -9 of the last `up`, this waits the few seconds that its keeper takes to clear up.
+            # After kill -9 of the last `up`, this waits the few seconds that its guards take to clear up.
             fcntl.flock(children, fcntl.LOCK_EX)
         except OSError as error:
             cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror

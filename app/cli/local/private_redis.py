@@ -12,7 +12,7 @@ from redis.retry import Retry
 from app.cli.local.append_only import Rewriter, cut_damage, ends_badly, newest_file
 from app.cli.local.console import Console
 from app.cli.local.folder import make_private
-from app.cli.local.supervisor import Child, Stage, Supervisor
+from app.cli.local.supervisor import Stage, Supervisor, UpProcess
 from tasks.runtime.datadir import redis_socket
 from tasks.runtime.errors import SetupError
 
@@ -39,10 +39,10 @@ def start_redis(supervisor: Supervisor, console: Console, program: str, folder: 
     }
     command = [program, *(word for name, value in options.items() for word in (f"--{name}", value))]
     # Redis refuses to start under a locale that is not installed, as is common over ssh.
-    child = Child("redis", command, os.environ | {"LC_ALL": "C"}, Stage.REDIS, GRACE)
+    child = UpProcess("redis", command, os.environ | {"LC_ALL": "C"}, GRACE, stage=Stage.REDIS)
 
     client = redis.Redis(unix_socket_path=str(socket), socket_timeout=GRACE, retry=Retry(NoBackoff(), 0))
-    # One is left only if `up` and its keeper were both killed. Two on one file would ruin it.
+    # One is left only if `up` and its guard were both killed. Two on one file would ruin it.
     with suppress(redis.ConnectionError):
         client.shutdown()
     for leftover in (log, *files.glob("temp-*")):

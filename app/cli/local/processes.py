@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from app.cli.local.supervisor import Child, Stage
+from app.cli.local.supervisor import Stage, UpProcess
 from tasks.engine import Role
 from tasks.runtime.children import inferq_command
 from tasks.runtime.errors import SetupError
@@ -43,11 +43,11 @@ class UpSettings:
         return 1 if self.min_workers is None else self.min_workers
 
 
-def child(name: str, subcommand: str, stage: Stage, busy_for: float, *settings: Any) -> Child:
+def child(name: str, subcommand: str, stage: Stage, busy_for: float, *settings: Any) -> UpProcess:
     """Settings travel in the environment. Unset ones are emptied, or a .env file would set them again."""
     unset = {env_name(name): "" for each in settings for name in vars(each)}
     env = os.environ | unset | to_env(*settings)
-    return Child(name, inferq_command(subcommand), env, stage, busy_for + EXIT_MARGIN)
+    return UpProcess(name, inferq_command(subcommand), env, busy_for + EXIT_MARGIN, stage=stage)
 
 
 class WorkerPlan:
@@ -96,7 +96,7 @@ class WorkerPlan:
     def name_of(self, short: str) -> str:
         return f"{self.worker.name}-{short}" if self.worker.name else short
 
-    def workers(self, gpus: Sequence[str]) -> list[Child]:
+    def workers(self, gpus: Sequence[str]) -> list[UpProcess]:
         count, urls, children = len(self.roles), self.worker.engine, []
         for index, role in enumerate(self.roles):
             number = self.roles[: index + 1].count(role)
@@ -112,18 +112,18 @@ class WorkerPlan:
                 children[-1].env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # as NVML counts them
         return children
 
-    def bridge(self) -> Child:
+    def bridge(self) -> UpProcess:
         """What was given for this machine's engine must not reach the engines that it adopts."""
         return self._worker("bridge", self.builtin, bridge=True, engine_api_key=None, health_endpoint=None)
 
-    def scaler(self, settings: Any) -> Child:
+    def scaler(self, settings: Any) -> UpProcess:
         """The local provider's workers inherit its environment."""
         inherited = (*self._common, settings, self.worker, self.builtin)
         made = child("scaler", "scaler", Stage.WORKERS, self.worker.drain_timeout + EXIT_MARGIN, *inherited)
         made.has_workers = True
         return made
 
-    def _worker(self, short: str, builtin: BuiltinSettings, **changes: Any) -> Child:
+    def _worker(self, short: str, builtin: BuiltinSettings, **changes: Any) -> UpProcess:
         worker = dataclasses.replace(self.worker, name=self.name_of(short), **changes)
         made = child(short, "worker", Stage.WORKERS, worker.drain_timeout, *self._common, worker, builtin)
         made.drains = True

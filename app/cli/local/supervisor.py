@@ -8,26 +8,20 @@
 
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from enum import IntEnum
 from types import FrameType
-from typing import IO, Self
+from typing import Self
 
 from app.cli.local.console import Console
-from app.cli.local.orphan_reaper import Keeper, signal_group
+from tasks.runtime.children import TICK, Child
 from tasks.runtime.errors import EXIT_SETUP, SetupError
 
-TICK = 0.1
-FIRST_DELAY = 0.25
-LONGEST_DELAY = 30.0
-STEADY_AFTER = 30.0  # a run this long resets the delay
 LONGEST_LINE = 1 << 16
 SENTENCE = "inferq: "  # how app/cli/main.py starts an error
 NO_REDIS = "Redis at "  # how Store.check starts its own
-ENGINE_EXIT = 10.0  # seconds that an engine may outlast its worker
 
 
 class Stage(IntEnum):
@@ -39,44 +33,70 @@ class Stage(IntEnum):
     REDIS = 3
 
 
-@dataclass(eq=False)
-class Child:
-    name: str
-    command: list[str]
-    env: dict[str, str] = field(repr=False)
+@dataclass(eq=False, kw_only=True)
+class UpProcess(Child):
     stage: Stage
-    grace: float  # seconds from SIGTERM to SIGKILL
     drains: bool = False  # whether status 0 means that it was drained
     has_workers: bool = False  # a sentence may then be a worker's, and no exit follow it
     before_stop: Callable[[], None] | None = None  # left out in a hurry
-
-    process: "subprocess.Popen[bytes] | None" = None
-    due: float | None = None  # when it starts again
-    exits: int = 0
-    started: float = 0.0
-    delay: float = FIRST_DELAY
     sentence: str | None = None
-    reader: threading.Thread | None = None
+
+    own_group: bool = True
+    stdout: int | None = subprocess.PIPE
+    stderr: int | None = subprocess.STDOUT
 
     @property
     def wanted(self) -> bool:
         return self.process is not None or self.due is not None
 
     @property
-    def last_signal(self) -> int:
-        """How to end it in a hurry. Jobs outlive any process but Redis, which must write its file."""
-        return signal.SIGTERM if self.stage is Stage.REDIS else signal.SIGKILL
+    def expendable(self) -> bool:
+        """Whether to kill it in a hurry. Jobs outlive any process but Redis, which must write its file."""
+        return self.stage is not Stage.REDIS
+
+    def start_under(self, console: Console, lock: int) -> None:
+        self._console, self.lock = console, lock
+        self.orphan_grace = 0 if self.expendable else None
+        self.start()
+
+    def follow(self, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout
+        self.sentence = None
+        with process.stdout as output:
+            while raw := output.readline(LONGEST_LINE):
+                line = raw.decode(errors="replace").rstrip()
+                if line.startswith(SENTENCE):
+                    self.sentence = line.removeprefix(SENTENCE)
+                    if self.has_workers:
+                        self._console.relay(self.name, self.sentence)
+                elif line:
+                    # Of a progress bar, only its last state.
+                    self._console.relay(self.name, line.rpartition("\r")[2])
+
+    def after_exit(self, delay: float) -> bool:
+        status = self.status or 0
+        # `up` has used this Redis, so a child that could not met an outage, and those pass.
+        if status == EXIT_SETUP and not (self.sentence or "").startswith(NO_REDIS):
+            raise SetupError(self.sentence or f"{self.name} could not start: its log above says why.")
+        if self.sentence and not self.has_workers:
+            self._console.relay(self.name, self.sentence)
+        if status == 0 and self.drains:
+            self._console.say(f"{self.name} was drained, and is not started again.")
+            return False
+        how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
+        self._console.say(f"{self.name} {how}; it starts again in {delay:g} s.", "warning")
+        return True
 
 
 class Supervisor:
     """A context manager: leaving it, for whatever reason, stops every child."""
 
     def __init__(self, console: Console, lock: int) -> None:
-        self.children: list[Child] = []
+        """`lock` stays open until the last child has gone, even if `up` is killed, so the next one waits."""
+        self.children: list[UpProcess] = []
         self.stopping = False
         self._hurry = False
-        self._console = console
-        self._keeper = Keeper(lock)
+        self._console, self._lock = console, lock
 
     def __enter__(self) -> Self:
         signal.signal(signal.SIGINT, self._on_signal)
@@ -86,96 +106,38 @@ class Supervisor:
         return self
 
     def __exit__(self, *error: object) -> None:
-        try:
-            self._console.progress(None)
-            if self.stopping:
-                self._console.say("Stopping. Running jobs finish first; Ctrl-C again does not wait for them.")
-            for stage in Stage:
-                self._stop([child for child in self.children if child.stage is stage])
-        finally:
-            self._keeper.close()
+        self._console.progress(None)
+        if self.stopping:
+            self._console.say("Stopping. Running jobs finish first; Ctrl-C again does not wait for them.")
+        for stage in Stage:
+            self._stop([child for child in self.children if child.stage is stage])
 
-    def start(self, child: Child) -> None:
-        child.process = self._keeper.popen(child.command, child.env, child.last_signal)
-        child.started, child.due, child.sentence = time.monotonic(), None, None
-        child.reader = threading.Thread(target=self._read, args=(child, child.process.stdout), daemon=True)
-        child.reader.start()
-        if child not in self.children:
-            self.children.append(child)
+    def start(self, child: UpProcess) -> None:
+        child.start_under(self._console, self._lock)
+        self.children.append(child)
 
     def tick(self, redis_answers: bool) -> None:
         """Wait a moment, then deal with exits. A process that starts without Redis would only give up."""
         time.sleep(TICK)
-        self._keeper.revive()
         for child in self.children:
-            if self.stopping:
-                return
-            if (status := self._reap(child)) is not None:
-                self._after_exit(child, status)
-            due = child.due is not None and child.due <= time.monotonic()
-            if due and (redis_answers or child.stage is Stage.REDIS):
-                self.start(child)
+            if not self.stopping:
+                child.tend(may_start=redis_answers or child.stage is Stage.REDIS)
 
-    def _after_exit(self, child: Child, status: int) -> None:
-        # `up` has used this Redis, so a child that could not met an outage, and those pass.
-        if status == EXIT_SETUP and not (child.sentence or "").startswith(NO_REDIS):
-            raise SetupError(child.sentence or f"{child.name} could not start: its log above says why.")
-        if child.sentence and not child.has_workers:
-            self._console.relay(child.name, child.sentence)
-        if status == 0 and child.drains:
-            self._console.say(f"{child.name} was drained, and is not started again.")
-            return
-        now = time.monotonic()
-        if now - child.started > STEADY_AFTER:
-            child.delay = FIRST_DELAY
-        how = f"exited with status {status}" if status >= 0 else f"was ended by signal {-status}"
-        self._console.say(f"{child.name} {how}; it starts again in {child.delay:g} s.", "warning")
-        child.exits += 1
-        child.due = now + child.delay
-        child.delay = min(child.delay * 2, LONGEST_DELAY)
-
-    def _reap(self, child: Child) -> int | None:
-        if child.process is None or (status := child.process.poll()) is None:
-            return None
-        self._keeper.end(child.process.pid)
-        child.process = None
-        if child.reader:
-            # The pipe closes when its engine, which has a group of its own, has noticed and gone too.
-            child.reader.join(ENGINE_EXIT)
-        return status
-
-    def _stop(self, children: list[Child]) -> None:
+    def _stop(self, children: list[UpProcess]) -> None:
         for child in children:
             if child.process and child.before_stop and not self._hurry:
                 child.before_stop()
-        asked = time.monotonic()
         for child in children:
-            if child.process:
-                child.process.terminate()
-        while running := [(child, child.process) for child in children if child.process]:
-            for child, process in running:
-                if time.monotonic() - asked > child.grace:
-                    self._console.say(
-                        f"{child.name} did not stop in {child.grace:g} s, and is killed.", "warning"
-                    )
-                    process.kill()
-                    process.wait()
-                elif self._hurry and child.last_signal == signal.SIGKILL:
-                    signal_group(process.pid, signal.SIGKILL)
-                self._reap(child)
+            child.terminate()
+        while running := [child for child in children if child.process]:
             time.sleep(0.02)
-
-    def _read(self, child: Child, output: IO[bytes]) -> None:
-        with output:
-            while raw := output.readline(LONGEST_LINE):
-                line = raw.decode(errors="replace").rstrip()
-                if line.startswith(SENTENCE):
-                    child.sentence = line.removeprefix(SENTENCE)
-                    if child.has_workers:
-                        self._console.relay(child.name, child.sentence)
-                elif line:
-                    # Of a progress bar, only its last state.
-                    self._console.relay(child.name, line.rpartition("\r")[2])
+            for child in running:
+                if self._hurry and child.expendable:
+                    child.send_signal(signal.SIGKILL)
+                overdue = child.overdue
+                if child.reap() and overdue:
+                    text = f"{child.name} did not stop in {child.grace:g} s, and is killed."
+                    self._console.say(text, "warning")
 
     def _on_signal(self, number: int, frame: FrameType | None) -> None:
         # Wrappers such as `timeout` send SIGTERM twice, and mean it once.

@@ -1,24 +1,17 @@
 """Workers as child processes of the scaler, each with GPUs of its own."""
 
-import contextlib
 import os
 import secrets
-import subprocess
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from app.scaling.providers import Inventory, Member, Pool, ProviderError, ScaleRequest
 from app.scaling.settings import ScalerSettings
-from tasks.runtime.children import inferq_command
+from tasks.runtime.children import Child, inferq_command
 from tasks.runtime.errors import EXIT_SETUP
 from tasks.runtime.logs import get_logger
 
 log = get_logger(__name__)
-
-# Runs a command beside a shell that sends it SIGTERM if standard input closes without a line. The scaler
-# holds the other end, so its workers stop even when it is killed outright.
-_TETHER = ["/bin/sh", "-c", 'exec 3<&0 </dev/null; (read line <&3 || kill $$) & exec "$@" 3<&-', "inferq"]
 
 
 def machine_gpus() -> list[str]:
@@ -34,12 +27,12 @@ def machine_gpus() -> list[str]:
         return []
 
 
-@dataclass
-class _Child:
+@dataclass(eq=False, kw_only=True)
+class _WorkerProcess(Child):
+    """It is never restarted here: the scaler decides what follows a failure."""
+
     type: str
-    process: "subprocess.Popen[bytes]"
     gpus: list[str]
-    kill_at: float | None = None  # set once it has been told to stop
 
 
 class LocalProvider:
@@ -51,14 +44,14 @@ class LocalProvider:
         self._gpus = machine_gpus()
         self._pools: dict[str, Pool] = {}
         self._counts: dict[str, int] = {}
-        self._children: dict[str, _Child] = {}
+        self._children: dict[str, _WorkerProcess] = {}
 
     def read(self, pools: Sequence[Pool]) -> Inventory:
         self._pools = {pool.type: pool for pool in pools}
         self._counts = {kind: self._counts.get(kind, 0) for kind in self._pools}
         for child in self._children.values():
             if child.type not in self._pools:
-                self._stop(child)
+                child.terminate()
         self._reap()
         problems = self._start_missing()
         members = [_member(name, child) for name, child in self._children.items()]
@@ -67,36 +60,23 @@ class LocalProvider:
     def submit(self, request: ScaleRequest) -> None:
         self._counts |= request.counts
         for member in request.delete:
-            self._stop(self._children[member.id])
+            self._children[member.id].terminate()
         self._start_missing()
 
     def close(self) -> None:
         """Stop every worker, and wait while they drain."""
         self._counts = {}
         for child in self._children.values():
-            self._stop(child)
-        while self._children:
-            time.sleep(0.02)
-            self._reap()
-
-    def _stop(self, child: _Child) -> None:
-        if child.kill_at is None:
-            child.kill_at = time.monotonic() + self._grace
-            child.process.terminate()
+            child.terminate()
+        for child in self._children.values():
+            child.stop()
+        self._children.clear()
 
     def _reap(self) -> None:
         for name, child in list(self._children.items()):
-            tether = child.process.stdin
-            assert tether
-            if child.process.poll() is None:
-                if child.kill_at is not None and time.monotonic() > child.kill_at:
-                    child.process.kill()
-                continue
-            child.gpus = []
-            if not tether.closed:
-                with contextlib.suppress(BrokenPipeError), tether:
-                    tether.write(b"\n")
-            if child.kill_at is not None:
+            if child.reap():
+                child.gpus = []
+            if child.process is None and child.kill_at is not None:
                 del self._children[name]
 
     def _start_missing(self) -> dict[str, str]:
@@ -128,16 +108,17 @@ class LocalProvider:
         if gpus:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
             env.setdefault("CUDA_DEVICE_ORDER", "PCI_BUS_ID")  # the order in which NVML counts
+        child = _WorkerProcess(name, self._command, env, self._grace, type=pool.type, gpus=gpus)
         try:
-            process = subprocess.Popen([*_TETHER, *self._command], env=env, stdin=subprocess.PIPE)
+            child.start()
         except OSError as error:
             raise ProviderError(f"a worker cannot be started: {error.strerror}") from None
-        self._children[name] = _Child(pool.type, process, gpus)
-        log.info("scaler.worker_started", worker=name, model=declaration.model, pid=process.pid, gpus=gpus)
+        self._children[name] = child
+        log.info("scaler.worker_started", worker=name, model=declaration.model, pid=child.pid, gpus=gpus)
 
 
-def _member(name: str, child: _Child) -> Member:
-    code = child.process.returncode
+def _member(name: str, child: _WorkerProcess) -> Member:
+    code = child.status
     if child.kill_at is not None or code is None:
         return Member(name, child.type, name, "running" if child.kill_at is None else "deleting")
     how = f"was killed by signal {-code}" if code < 0 else f"exited with code {code}"

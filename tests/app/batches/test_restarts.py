@@ -8,12 +8,12 @@ from tests.app.batches.support import content, ended, line, results, show, start
 from tests.cluster import PATIENT, Cluster
 from tests.redis_server import RedisServer
 from tests.sim import answer
-from tests.support import until
+from tests.support import children_of, until
 
 
 def chores_of(clock):
     def alive():
-        return [each for each in psutil.Process(clock.process.pid).children() if not gone(each)]
+        return [each for each in children_of(clock.process.pid) if not gone(each)]
 
     return until(alive)[0]
 

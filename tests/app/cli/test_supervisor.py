@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from app.cli.local.console import Console
-from app.cli.local.supervisor import Child, Stage, Supervisor
+from app.cli.local.supervisor import Stage, Supervisor, UpProcess
 from tasks.runtime.children import inferq_command
 from tasks.runtime.errors import SetupError
 from tests.support import free_port, until
@@ -21,7 +21,7 @@ def supervisor(tmp_path, monkeypatch):
 
 
 def shell(name, script, stage=Stage.WEB, grace=60):
-    return Child(name, ["sh", "-c", script], dict(os.environ), stage, grace)
+    return UpProcess(name, ["sh", "-c", script], dict(os.environ), grace, stage=stage)
 
 
 def tick_until(supervisor, condition, redis_answers=True):
@@ -57,7 +57,7 @@ def test_the_sentence_of_a_scalers_worker_is_shown_at_once(supervisor, capsys):
 def test_a_child_that_met_a_redis_outage_starts_again_once_that_is_over(supervisor):
     command = inferq_command("clock", "--redis-url", f"redis://127.0.0.1:{free_port()}")
     with supervisor:
-        supervisor.start(child := Child("clock", command, dict(os.environ), Stage.CLOCK, 60))
+        supervisor.start(child := UpProcess("clock", command, dict(os.environ), 60, stage=Stage.CLOCK))
         tick_until(supervisor, lambda: child.exits, redis_answers=False)
         child.due = 0
         supervisor.tick(redis_answers=False)

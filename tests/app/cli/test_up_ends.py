@@ -93,7 +93,7 @@ def test_whatever_is_killed_comes_back_and_ctrl_c_leaves_nothing(machine):
     up = start_up(machine, "--engine-cmd", engine_cmd())
     job, (first,) = up.submit(), machine.nodes()
     up.result(job)
-    names = ("redis-server", "web", "clock", "worker-1", "app.cli.local.orphan_reaper")
+    names = ("redis-server", "web", "clock", "worker-1")
     victims = [up.child(name) for name in names]
     orphans = [child for victim in victims for child in victim.children(recursive=True)]
     machine.store.redis.config_set("appendfsync", "always")
@@ -148,7 +148,7 @@ def test_a_job_outlives_kill_9_and_a_second_ctrl_c(machine):
     up.interrupt()
     assert (up.process.wait(90), alive(family)) == (0, [])
 
-    # As is left when `up` and its keeper are both killed. It must not share the file with the next one.
+    # As is left when `up` and its guard are both killed. It must not share the file with the next one.
     path = redis_socket(machine.folder / "my data")
     stray = subprocess.Popen(
         ["redis-server", "--port", "0", "--save", "", "--unixsocket", path], cwd=machine.folder

@@ -14,7 +14,7 @@ from tests.app.scaling.heroku_api import TOKEN, HerokuApi
 from tests.app.scaling.support import join
 from tests.cluster import sse_events, text_of
 from tests.sim import answer, engine_cmd
-from tests.support import until
+from tests.support import children_of, until
 
 QUICK = {"plan_interval": 0.1, "plan_window": 1, "idle_timeout": 1}
 
@@ -77,7 +77,7 @@ def test_a_first_worker_names_the_model_and_stops_with_its_scaler(cluster):
     models.declare_local(cluster.store, EtcdSettings(), None, {"mixed": (1, 2)})
     scaler = cluster.start("scaler", provider="local", engine_cmd=engine_cmd(model="told"))
     assert until(lambda: models.local_model(cluster.store)) == "told"
-    family = psutil.Process(scaler.process.pid).children()
+    family = children_of(scaler.process.pid)
     assert "carried out" in set_counts(cluster.store, EtcdSettings(), "told", {"mixed": 1}, 60)
     assert [node.info.pid for node in cluster.nodes()] == [each.pid for each in family]
     assert scaler.stop() == 0

@@ -140,13 +140,13 @@ def test_flush_empties_the_prefix_cache(engine):
 
 
 def test_it_outlives_signals_and_comes_back_after_a_kill(engine, local, monkeypatch):
-    def spawn_when_allowed(spawn=engine.child._spawn):
+    def spawn_when_allowed(spawn=engine.child.start):
         due.set()
         allowed.wait(60)
         return spawn()
 
     due, allowed = threading.Event(), threading.Event()
-    monkeypatch.setattr(engine.child, "_spawn", spawn_when_allowed)
+    monkeypatch.setattr(engine.child, "start", spawn_when_allowed)
     body = {"say": "hi", "ignore_eos": True, "max_tokens": 15}
     heard = list(engine.run(call(**body)))[:5]
     outputs = engine.run(call(**ENDLESS))

@@ -1,7 +1,6 @@
 """The engine that --engine-cmd starts, and NVML."""
 
 import shlex
-import signal
 import subprocess
 import sys
 from contextlib import closing, suppress
@@ -46,21 +45,16 @@ def test_the_engine_is_started_restarted_and_stopped(monkeypatch):
     until(lambda: gone(started))
 
 
-@pytest.mark.parametrize("guard_too", [False, True])
-def test_the_engine_does_not_outlive_a_killed_worker(guard_too):
-    helper = "" if guard_too else "sleep 600 &"
-    command = shlex.join(["sh", "-c", helper + " echo started {port}; exec sleep 600"])
-    script = f"from workers.engines.process import EngineProcess as P; P({command!r}); input()"
+def test_the_engine_does_not_outlive_a_killed_worker():
+    command = shlex.join(["sh", "-c", "sleep 600 & echo started {port}; exec sleep 600"])
+    script = f"from workers.engines.process import *; start_command({command!r}); print(flush=True); input()"
     with subprocess.Popen(
         [sys.executable, "-c", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as worker:
-        assert worker.stdout.readline().startswith(b"started")
+        assert b"started" in worker.stdout.readline() + worker.stdout.readline()
         family = psutil.Process(worker.pid).children(recursive=True)
-        if guard_too:
-            worker.send_signal(signal.SIGSTOP)
-            family[0].kill()
         worker.kill()
-    assert len(family) == (2 if guard_too else 3)
+    assert len(family) == 3  # with the guard
     until(lambda: gone(family))
 
 

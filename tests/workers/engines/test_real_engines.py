@@ -8,13 +8,12 @@ from pathlib import Path
 
 import anthropic
 import openai
-import psutil
 import pytest
 import requests
 
 from tasks.engine import EngineLoad
 from tests.cluster import sse_events, text_of
-from tests.support import until
+from tests.support import children_of, until
 from tests.workers.engines.calls import call
 from tests.workers.engines.gguf_model import MODEL, write_gguf
 from workers.engines.sglang_grpc.tokenizer import ChatTokenizer, named_files
@@ -64,8 +63,7 @@ def start_transformers(cluster, gguf):
 
 
 def engine_of(worker):
-    [guard] = psutil.Process(worker.process.pid).children()
-    return guard.children()[0]
+    return children_of(worker.process.pid)[0]
 
 
 def address_of(worker):

@@ -4,12 +4,11 @@ import json
 
 import anthropic
 import openai
-import psutil
 import pytest
 
 from tests.cluster import chat_body, sse_events, text_of
 from tests.sim import Sim, answer, engine_cmd
-from tests.support import until
+from tests.support import children_of, until
 from tests.workers.engines.calls import PROMPT
 
 DIALECTS = ("openai", "vllm", "sglang", "sglang-old", "sglang-grpc", "llamacpp", "ollama")
@@ -178,7 +177,7 @@ def test_a_launched_engine_is_restarted_and_stopped_only_after_draining(cluster,
     crashing = web.chat(PROMPT, model="own", sim={"fault": "exit", "after": 3})
     assert crashing.json()["choices"][0]["message"]["content"] == answer(PROMPT)
 
-    guard, engine = psutil.Process(worker.process.pid).children(recursive=True)
+    (engine,) = children_of(worker.process.pid)
     sim = Sim(port=int(engine.cmdline()[-1].removeprefix("--port=")))
     events = sse_events(web.chat(PROMPT, model="own", stream=True, sim={"hold": 3}))
     until(lambda: sim.stats()["held"])
@@ -186,4 +185,4 @@ def test_a_launched_engine_is_restarted_and_stopped_only_after_draining(cluster,
     until(lambda: cluster.node(worker.name).state == "draining")
     sim.release()
     assert (text_of(events), worker.process.wait(60)) == (answer(PROMPT), 0)
-    until(lambda: not (guard.is_running() or engine.is_running()))
+    until(lambda: not engine.is_running())
