@@ -16,6 +16,8 @@ RESPONSES = "/v1/responses"
 MESSAGES = "/v1/messages"
 COUNT_TOKENS = "/v1/messages/count_tokens"
 ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS)
+# The events that end a stream of /v1/messages or /v1/responses.
+LAST_EVENTS = frozenset({"message_stop", "response.completed", "response.incomplete"})
 
 Role = Literal["mixed", "prefill", "decode"]
 Json = dict[str, Any]
@@ -140,7 +142,7 @@ class Resume:
 
     text: str
     tokens: int
-    token_ids: list[int] | None  # None unless every chunk came with its ids
+    token_ids: list[int] | None  # None if a chunk came without its ids, or the engine continues from text
 
 
 @dataclass(frozen=True)
@@ -168,6 +170,10 @@ class Call:
     salt: str | None = None  # calls may share the engine's prefix cache only if they have the same
     asked: Json | None = None  # the body as the client sent it, to tell what inferq has added
 
+    @property
+    def text_so_far(self) -> str:
+        return self.resume.text if self.resume else ""
+
 
 @dataclass(slots=True)
 class Output:
@@ -181,6 +187,8 @@ class Output:
     prompt_tokens: int | None = None  # as soon as it is known
     sign: Sign | None = None
 
+
+Outputs = Generator[Output, None, None]
 
 # "tokens": the engine gets the original body, and itself honours max_tokens, stop strings and usage
 #           as if it had never been interrupted.
@@ -208,7 +216,7 @@ class Engine(Protocol):
     def continuation(self, call: Call) -> Continuation | None:
         """How `run` would carry on from `call.resume`; None if it cannot."""
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
+    def run(self, call: Call) -> Outputs:
         """Run a whole job, or with `call.leg` its decode leg, which yields the answer from its first token.
 
         It ends where the engine's stream ends. The worker judges whether the answer was finished.

@@ -11,28 +11,19 @@ import msgspec
 import redis
 from gevent.event import AsyncResult
 
-from tasks.engine import (
-    COMPLETIONS,
-    EMBEDDINGS,
-    Busy,
-    Call,
-    EngineError,
-    Fault,
-    Json,
-    Leg,
-    Unreachable,
-)
+from tasks.engine import COMPLETIONS, EMBEDDINGS, Busy, Call, EngineError, Fault, Json, Leg, Unreachable
 from tasks.queue.bulk import parse_body
 from tasks.queue.prompt_profile import BYTES_A_TOKEN
 from tasks.queue.records import Job
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
-from workers.attempts.calls import engine_body, plan
-from workers.attempts.claims import Claim, Claims
+from workers.attempts.calls import CannotContinue, continued, engine_body
+from workers.attempts.claims import Claims
 from workers.attempts.endings import ending_for, failed
 from workers.attempts.liveness import USAGE_WAIT, Liveness
 from workers.attempts.model_check import ModelGone, ending_without_model, outputs_of
+from workers.attempts.progress import is_spent
 from workers.attempts.reporter import Outbox, Reporter
 from workers.attempts.transcript import TooLong, Transcript
 from workers.attempts.watchdog import Stalled, Stopped, Watchdog
@@ -85,10 +76,11 @@ class AttemptRunner:
         claim = self._persist(lambda: self._services.claims.claim(self.job_id, self.token, self._node.id))
         if claim is None:
             return
+        job, raw_body, lines = claim
         try:
-            ending = self._serve(claim)
+            ending = self._serve(job, raw_body, lines)
         except ModelGone:
-            ending = ending_without_model(self._services.store, self._node, claim.job.model)
+            ending = ending_without_model(self._services.store, self._node, job.model)
         except Exception as error:
             ending = self._ending_for(error)
         if ending is None or outbox.over.is_set():
@@ -105,26 +97,31 @@ class AttemptRunner:
             detail=ending.detail,
         )
 
-    def _serve(self, claim: Claim) -> Ending | None:
-        job, lines, node, outbox = claim.job, claim.lines, self._node, self._outbox
+    def _serve(self, job: Job, raw_body: bytes | None, lines: list[bytes]) -> Ending | None:
+        """None after a prefill leg, which does not end the attempt."""
+        node, outbox = self._node, self._outbox
         outbox.written = len(lines)
-        if claim.body is None:
+        if raw_body is None:
             return failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
-        body = parse_body(claim.body, [] if lines or node.reads_prompts else job.bulk)
+        body = parse_body(raw_body, [] if lines or node.reads_prompts else job.bulk)
         sent = engine_body(job, body, node.engine_model(job.model), node.info.labels)
         leg, headers = self._leg(job), job.headers or {}
         call = Call(self.token, job.endpoint, sent, headers, node.rank, leg=leg, salt=job.salt, asked=body)
-        chosen = plan(node.engine, node.spec.weights_of(job.model), job, call, lines)
+        same_weights, obstacle = job.weights == node.spec.weights_of(job.model), None
+        try:
+            call = continued(call, node.engine, lines, same_weights=same_weights) if lines else call
+        except CannotContinue as error:
+            obstacle = str(error)
         # A job knows only the longest of several prompts.
         several = job.endpoint in (COMPLETIONS, EMBEDDINGS)
-        prompt = max(job.prompt_tokens, len(claim.body) // BYTES_A_TOKEN if several else 0)
-        prompt += chosen.call.resume.tokens if chosen.call.resume else 0
+        prompt = max(job.prompt_tokens, len(raw_body) // BYTES_A_TOKEN if several else 0)
+        prompt += call.resume.tokens if call.resume else 0
         if node.spec.role == "prefill":
-            self._prefill(chosen.call, prompt)
+            self._prefill(call, prompt)
             return None
-        if chosen.obstacle:
+        if obstacle:
             if not self._script("restart", bool):
-                text = f"The answer was interrupted, and part of it has been sent: {chosen.obstacle}."
+                text = f"The answer was interrupted, and part of it has been sent: {obstacle}."
                 return failed(502, "answer_interrupted", text)
             lines, outbox.written, outbox.restarted = [], 0, True
 
@@ -135,12 +132,12 @@ class AttemptRunner:
             job, body, lines, hold_tools=self._settings.hold_tool_calls, most_bytes=most_bytes
         )
         outbox.watched = job.client_has_output or job.kind == "job"
-        if resume := chosen.call.resume:
-            transcript.carry_on(resume, body.get("stop"), from_text=chosen.mode == "text")
-        if chosen.spent:
+        if call.resume:
+            transcript.carry_on(call.resume)
+        if call.resume and is_spent(body, call.resume):
             transcript.end_with("length")
         else:
-            self._generate(job.model, chosen.call, prompt, transcript)
+            self._generate(job.model, call, prompt, transcript)
             node.activity.reasons |= transcript.hid_reasoning
         return Ending(outcome="completed", usage=transcript.close())
 

@@ -1,19 +1,15 @@
 """Works out what to ask the engine for an attempt."""
 
-import dataclasses
 from collections.abc import Mapping
-from typing import NamedTuple
+from dataclasses import replace
 
-from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Engine, Json
+from tasks.engine import CHAT, COMPLETIONS, Call, Engine, Json
 from tasks.queue.records import Job
 from workers.attempts.progress import can_be_continued, choice_count, read_progress, with_lower_limits
 
 
-class Plan(NamedTuple):
-    call: Call
-    mode: Continuation | None = None
-    spent: bool = False  # the earlier attempts used up max_tokens
-    obstacle: str | None = None  # why the answer so far cannot be continued; the call then starts over
+class CannotContinue(Exception):
+    """Its text says why the answer so far cannot be continued."""
 
 
 def engine_body(job: Job, body: Json, model: str, labels: Mapping[str, str]) -> Json:
@@ -35,23 +31,22 @@ def _streams_alike(body: Json, label: str | None) -> bool:
     return not several and body.get("prompt_logprobs") is None
 
 
-def plan(engine: Engine, weights: str, job: Job, call: Call, lines: list[bytes]) -> Plan:
-    if not lines:
-        return Plan(call)
-    if job.weights != weights:
-        return Plan(call, obstacle="no node with the same weights is left")
-    if job.endpoint not in (CHAT, COMPLETIONS) or choice_count(call.body) > 1:
-        return Plan(call, obstacle="only a single choice of a chat or text completion can be continued")
-    progress = read_progress(lines)
-    if progress is None:
-        return Plan(call, obstacle="a tool call or reasoning was under way")
-    resumed = dataclasses.replace(call, resume=progress)
-    mode = engine.continuation(resumed)
-    if mode == "tokens":
-        return Plan(resumed, mode)
-    if not can_be_continued(job.endpoint, call.body):
-        return Plan(call, obstacle="a grammar or an echo cannot be continued from text")
-    if mode is None:
-        return Plan(call, obstacle="the engine cannot continue an answer")
-    rest = with_lower_limits(call.body, progress.tokens)
-    return Plan(dataclasses.replace(resumed, body=rest or call.body), mode, spent=rest is None)
+def continued(call: Call, engine: Engine, lines: list[bytes], *, same_weights: bool) -> Call:
+    """The call for the rest of the answer whose log so far is `lines`."""
+    if not same_weights:
+        raise CannotContinue("no node with the same weights is left")
+    if call.endpoint not in (CHAT, COMPLETIONS) or choice_count(call.body) > 1:
+        raise CannotContinue("only a single choice of a chat or text completion can be continued")
+    if (resume := read_progress(lines)) is None:
+        raise CannotContinue("a tool call or reasoning was under way")
+    call = replace(call, resume=resume)
+    way = engine.continuation(call)
+    if way == "tokens":
+        return call
+    if not can_be_continued(call.endpoint, call.body):
+        raise CannotContinue("a grammar or an echo cannot be continued from text")
+    if way is None:
+        raise CannotContinue("the engine cannot continue an answer")
+    return replace(
+        call, body=with_lower_limits(call.body, resume.tokens), resume=replace(resume, token_ids=None)
+    )

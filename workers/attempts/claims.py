@@ -6,7 +6,7 @@ process's three connections, and hold up its heartbeat.
 
 from collections.abc import Sequence
 from itertools import chain, islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 import redis
@@ -21,12 +21,6 @@ from tasks.redis.store import OUTAGES, Store, result_of, script_call
 _FIRST_LINES = 16
 
 
-class Claim(NamedTuple):
-    job: Job
-    body: bytes | None
-    lines: list[bytes]
-
-
 class Claims:
     """A caller may be sending for others too, so its greenlet must never be killed."""
 
@@ -34,8 +28,11 @@ class Claims:
         self._store = store
         self._together: SharedTrips[Commands, list[Any]] = SharedTrips(self._send)
 
-    def claim(self, job: str, token: str, node: str) -> Claim | None:
-        """None if the attempt is over. Only the start of a body or a log shares its round trip."""
+    def claim(self, job: str, token: str, node: str) -> tuple[Job, bytes | None, list[bytes]] | None:
+        """The job, its body and its log so far; None if the attempt is over.
+
+        Only the start of a body or a log shares its round trip.
+        """
         store, claim = self._store, script_call("claim", job=job, token=token, node=node)
         try:
             reply, lines, start = self._execute(
@@ -45,15 +42,13 @@ class Claims:
                 return None
             if len(lines) == _FIRST_LINES:
                 lines += chain.from_iterable(Pages(store, job).read(_FIRST_LINES))
-            return Claim(
-                record, whole_body(store, job, start), [whole_line(store, job, each) for each in lines]
-            )
+            return record, whole_body(store, job, start), [whole_line(store, job, each) for each in lines]
         except OUTAGES:
             raise
         except (redis.ResponseError, TextGone):
             # Its text cannot be read, and asking again would not help.
             record = _job(self._execute([claim])[0])
-            return Claim(record, None, []) if record else None
+            return (record, None, []) if record else None
 
     def run(self, name: str, kind: Any, /, **args: Any) -> Any:
         return result_of(self._execute([script_call(name, **args)])[0], kind)

@@ -1,11 +1,10 @@
 """Notices when an engine answers with another model than the one that it was discovered with."""
 
-from collections.abc import Generator
 from contextlib import closing, suppress
 
 import redis
 
-from tasks.engine import Call, Died, Fault, Json, Output, Rejected
+from tasks.engine import Call, Died, Fault, Json, Outputs, Rejected
 from tasks.queue import fleet
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
@@ -19,7 +18,7 @@ class ModelGone(Exception):
     """The node no longer offers the job's model, or offers other weights under its name."""
 
 
-def outputs_of(node: LocalNode, model: str, call: Call) -> Generator[Output, None, None]:
+def outputs_of(node: LocalNode, model: str, call: Call) -> Outputs:
     """`node.engine.run(call)`. Raises ModelGone before any output of another model."""
     asked, weights = call.body["model"], node.spec.weights_of(model)
 

@@ -5,6 +5,7 @@ from typing import Any
 from tasks.engine import CHAT, COMPLETIONS, Json, Resume
 from tasks.queue.deltas import is_plain_text
 from tasks.queue.eventlog import CHUNK, read_entry
+from workers.engines.facts import each_prompt
 
 # With any of these the engine holds state that text does not carry, or the text is not only the answer.
 _STATEFUL = (
@@ -16,9 +17,7 @@ _LONGEST_OVERLAP = 256
 
 
 def choice_count(body: Json) -> int:
-    prompt = body.get("prompt")
-    prompts = len(prompt) if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else 1
-    count: int = (body.get("n") or 1) * prompts
+    count: int = (body.get("n") or 1) * len(each_prompt(body.get("prompt")))
     return count
 
 
@@ -66,14 +65,18 @@ def read_progress(lines: list[bytes]) -> Resume | None:
     return Resume("".join(pieces), tokens, ids if len(ids) == tokens else None)
 
 
-def with_lower_limits(body: Json, spent: int) -> Json | None:
-    """The body for the rest of the answer; None if no token is left."""
-    rest = dict(body)
-    for name in _TOKEN_LIMITS:
-        if isinstance(limit := body.get(name), int) and limit > 0:
-            if limit <= spent:
-                return None
-            rest[name] = limit - spent
+def _limits(body: Json) -> dict[str, int]:
+    return {name: limit for name in _TOKEN_LIMITS if isinstance(limit := body.get(name), int) and limit > 0}
+
+
+def is_spent(body: Json, resume: Resume) -> bool:
+    """Whether no token is left. An engine that continues from token ids sees that for itself."""
+    return resume.token_ids is None and any(limit <= resume.tokens for limit in _limits(body).values())
+
+
+def with_lower_limits(body: Json, spent: int) -> Json:
+    """The body for the rest of the answer. It leaves at least one token, which a prefill leg needs."""
+    rest = body | {name: max(limit - spent, 1) for name, limit in _limits(body).items()}
     if isinstance(least := body.get("min_tokens"), int):
         rest["min_tokens"] = max(0, least - spent)
     return rest

@@ -7,17 +7,17 @@ first token, the finish (it goes out with the usage and the job's end), and on r
 import re
 from typing import Any
 
-from tasks.engine import CHAT, COMPLETIONS, Fault, Json, Output, Resume
+from tasks.engine import CHAT, COMPLETIONS, LAST_EVENTS, Fault, Json, Output, Resume
 from tasks.queue.answers import ENVELOPE, as_chunks
 from tasks.queue.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
 from tasks.queue.prompt_profile import profile
 from tasks.queue.records import Job, Usage
 from tasks.queue.token_usage import is_count, read_usage, reasoning_tokens, updated_usage
 from workers.attempts.progress import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
+from workers.engines.chunks import usage_of
 
 _PREAMBLE = frozenset(("message_start", "response.created", "response.queued", "response.in_progress"))
 _KEEP_ALIVES = frozenset(("ping", "keepalive"))
-_LAST_EVENTS = frozenset(("message_stop", "response.completed", "response.incomplete"))
 _TOOL_PARTS = frozenset(("tool_use", "function_call", "custom_tool_call"))
 _EVENT_NAME = re.compile(r"[\w.:-]{0,100}", re.ASCII)
 
@@ -53,11 +53,11 @@ class Transcript:
         self._estimated = self._showed_reasoning = False
         self._seam: Seam | None = None
 
-    def carry_on(self, resume: Resume, stop: Any, *, from_text: bool) -> None:
+    def carry_on(self, resume: Resume) -> None:
         """From text, the engine takes the answer so far for prompt, so stop strings and usage are mended."""
         self._tokens = resume.tokens
-        if from_text:
-            self._as_prompt, self._seam = resume.tokens, Seam(stop, resume.text)
+        if resume.token_ids is None:
+            self._as_prompt, self._seam = resume.tokens, Seam(self._body.get("stop"), resume.text)
 
     def finished(self, *, clean_end: bool) -> bool:
         """After a clean end, an engine that ignores `n` is taken at its word."""
@@ -95,12 +95,7 @@ class Transcript:
         part: Json = {"delta": {}} if self._job.endpoint == CHAT else {"text": ""}
         self._held.clear()
         self._hold(CHUNK, b"0", {"choices": [{"index": 0, **part, "finish_reason": reason}]})
-        prompt, completion = self.prompt_tokens or self._job.prompt_tokens, self._tokens
-        self._usage = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
+        self._usage = usage_of(self.prompt_tokens or self._job.prompt_tokens, self._tokens)
         self._closed = self.stopped = self._estimated = True
 
     def close(self) -> Usage:
@@ -182,7 +177,7 @@ class Transcript:
         self._tokens += name.endswith("delta")
         self.idled = name in _KEEP_ALIVES
         self.started |= name not in _PREAMBLE and not self.idled and not name.endswith(("_start", ".added"))
-        self._closed |= name in _LAST_EVENTS
+        self._closed |= name in LAST_EVENTS
         self._hold(NAMED, name.encode(), data)
         if self.started and not (self._in_tool_call or self._closed):
             self._release()

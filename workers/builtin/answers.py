@@ -8,6 +8,7 @@ from tasks.engine import Json
 from workers.builtin.params import Chat, Generation
 from workers.builtin.sequence import Sequence, TokenEvent
 from workers.builtin.text import Vocabulary
+from workers.engines.chunks import usage_of
 
 
 class AnswerWriter:
@@ -92,11 +93,8 @@ class AnswerWriter:
 
     def _usage(self) -> Json:
         prompts = self._sequences[:: self._params.n]
-        prompt_tokens = sum(sequence.prompt_length for sequence in prompts)
-        completion_tokens = sum(sequence.generated for sequence in self._sequences)
-        return {
-            "prompt_tokens": prompt_tokens,
-            "completion_tokens": completion_tokens,
-            "total_tokens": prompt_tokens + completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": sum(sequence.cached or 0 for sequence in prompts)},
-        }
+        return usage_of(
+            prompt=sum(sequence.prompt_length for sequence in prompts),
+            completion=sum(sequence.generated for sequence in self._sequences),
+            cached=sum(sequence.cached or 0 for sequence in prompts),
+        )

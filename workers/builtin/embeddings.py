@@ -1,6 +1,5 @@
 """Sentence embeddings, pooled and normalised as the model's sentence-transformers files say."""
 
-import base64
 import json
 import threading
 from collections.abc import Iterator
@@ -17,6 +16,7 @@ from workers.builtin.params import MOST_INPUTS, Embedding, invalid, parse
 from workers.builtin.prompts import Prompter
 from workers.builtin.server import EngineRequest
 from workers.builtin.settings import BuiltinSettings
+from workers.engines import chunks
 
 # By their names in a pooling file's flags, in the order in which sentence-transformers joins them.
 _POOLINGS = {
@@ -75,13 +75,8 @@ class EmbeddingService:
         settings: BuiltinSettings,
         slots: int,
     ) -> None:
-        self._model, self._weights, self._network, self._recipe, self._slots = (
-            model,
-            weights,
-            network,
-            recipe,
-            slots,
-        )
+        self._model, self._weights, self._network = model, weights, network
+        self._recipe, self._slots = recipe, slots
         positions = getattr(network.config, "max_position_embeddings", None)
         limits = (recipe.context or tokenizer.model_max_length, positions, settings.max_context)
         self._context = min(limit for limit in limits if limit)
@@ -128,7 +123,7 @@ class EmbeddingService:
             given = [item.lower() if isinstance(item, str) else item for item in given]
         inputs = self._prompter.texts("input", given, MOST_INPUTS)
 
-        data: list[Json] = [{"object": "embedding", "index": index} for index in range(len(inputs))]
+        data: list[Json] = [{}] * len(inputs)
         self._requests.add(id(request))
         try:
             for batch in self._batches(inputs):
@@ -137,15 +132,13 @@ class EmbeddingService:
                     vectors = self._embed([inputs[index] for index in batch])
                     self._steps += 1
                 for index, vector in zip(batch, vectors, strict=True):
-                    data[index]["embedding"] = _encode(vector, params.encoding_format)
+                    data[index] = chunks.embedding(index, vector.tolist(), request.body, many=False)
         except RuntimeError:  # torch's; the device may be unusable from here on
             self._broken.set()
             raise
         finally:
             self._requests.remove(id(request))
-        tokens = sum(map(len, inputs))
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return {"object": "list", "data": data, "model": self._model, "usage": usage}
+        return chunks.embeddings(self._model, data, sum(map(len, inputs)))
 
     def _batches(self, inputs: list[list[int]]) -> Iterator[list[int]]:
         """Longest first, so that a batch has little padding."""
@@ -181,9 +174,3 @@ def _pool(name: str, states: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
     weights = mask.cumsum(1) * mask if name == "weightedmean" else mask
     total = weights.sum(1)
     return (states * weights).sum(1) / (total.sqrt() if name == "mean_sqrt_len_tokens" else total)
-
-
-def _encode(vector: torch.Tensor, encoding: str) -> list[float] | str:
-    if encoding == "base64":
-        return base64.b64encode(vector.numpy().astype("<f4").tobytes()).decode()
-    return list(vector.tolist())

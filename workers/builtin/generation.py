@@ -21,9 +21,9 @@ from workers.builtin.server import EngineRequest
 from workers.builtin.settings import BuiltinSettings
 from workers.builtin.text import TextStream, Vocabulary
 from workers.builtin.transfer import PendingTransfers, collect
+from workers.engines.continuation import COMPLETION_TOKENS
 
 _MODEL_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-_COMPLETION_TOKENS = 16  # OpenAI's default on /v1/completions
 _CLIENT_CHECK = 0.1
 
 
@@ -38,13 +38,8 @@ class GenerationService:
         role: Role,
         slots: int,
     ) -> None:
-        self._model, self._weights, self._settings, self._role, self._slots = (
-            model,
-            weights,
-            settings,
-            role,
-            slots,
-        )
+        self._model, self._weights, self._settings = model, weights, settings
+        self._role, self._slots = role, slots
         chosen = network.generation_config.to_diff_dict()
         self._defaults = {name: chosen[name] for name in _MODEL_DEFAULTS if chosen.get(name) is not None}
         ends = chosen.get("eos_token_id", tokenizer.eos_token_id)
@@ -137,7 +132,7 @@ class GenerationService:
             raise invalid(
                 "logit_bias", f"has a token outside the model's vocabulary of {self._vocabulary.size}"
             )
-        limit = limit or (context if isinstance(params, Chat) else _COMPLETION_TOKENS)
+        limit = limit or (context if isinstance(params, Chat) else COMPLETION_TOKENS)
         grammar = None if params.schema is None else self._vocabulary.grammar(params.schema)
         seed = secrets.randbits(64) if params.seed is None else params.seed
         continues_text = not isinstance(params, Chat) or params.continue_final_message

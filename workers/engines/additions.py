@@ -1,10 +1,10 @@
 """Fields that inferq adds to a request. One that an engine refuses is left out, and fails no job."""
 
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from contextlib import closing
 
-from tasks.engine import Call, Died, EngineError, Fault, Json, Output, Rejected
+from tasks.engine import Call, Died, EngineError, Fault, Json, Output, Outputs, Rejected
 from tasks.runtime.logs import get_logger
 
 # The answer is the same without any of these.
@@ -44,9 +44,7 @@ class Additions:
         self._taken.clear()
         self._refused.clear()
 
-    def send(
-        self, call: Call, body: Json, exchange: Callable[[Json], Generator[Output, None, None]]
-    ) -> Generator[Output, None, None]:
+    def send(self, call: Call, body: Json, exchange: Callable[[Json], Outputs]) -> Outputs:
         """`exchange(body)`, again with fewer of the added fields for as long as they may be the cause."""
         asked, kind = call.body if call.asked is None else call.asked, _kind(call)
         added = {name for name in OPTIONAL if name in body and body[name] != asked.get(name)}

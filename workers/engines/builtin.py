@@ -1,6 +1,5 @@
 """The built-in engine: torch and transformers in a child process, reached like any other engine."""
 
-from collections.abc import Generator
 from contextlib import closing
 
 from tasks.engine import (
@@ -12,13 +11,13 @@ from tasks.engine import (
     EngineLoad,
     Json,
     KvBudget,
-    Output,
-    Rejected,
+    Outputs,
     Role,
 )
 from workers.builtin.process import BuiltinProcess
 from workers.builtin.settings import ORDERS, BuiltinSettings
-from workers.engines.facts import CPU_PACE
+from workers.engines.facts import CPU_PACE, each_prompt
+from workers.engines.failures import bad_request
 
 
 class BuiltinEngine:
@@ -30,13 +29,7 @@ class BuiltinEngine:
     def discover(self) -> Discovery:
         found = dict(self.child.serving()[1])
         kv = found.pop("kv", None)
-        return Discovery(
-            kind="builtin",
-            models=[self._model],
-            kv=kv and KvBudget(**kv),
-            pace=CPU_PACE,
-            **found,
-        )
+        return Discovery("builtin", [self._model], kv=kv and KvBudget(**kv), pace=CPU_PACE, **found)
 
     def changed(self) -> bool:
         return False
@@ -46,7 +39,7 @@ class BuiltinEngine:
 
     def statistics(self) -> Json:
         """The load, with counts of steps, computed prompt tokens, preemptions and uncollected tickets."""
-        return self._control("GET", "/load")
+        return self.child.serving()[0].control("/load")
 
     def load(self, rank: int | None) -> EngineLoad:
         found = self.statistics()
@@ -55,16 +48,15 @@ class BuiltinEngine:
         )
 
     def flush(self) -> None:
-        self._control("POST", "/flush_cache")
+        self.child.serving()[0].control("/flush_cache", {})
 
     def continuation(self, call: Call) -> Continuation | None:
-        prompt = call.body.get("prompt")
-        several = isinstance(prompt, list) and len(prompt) > 1 and not isinstance(prompt[0], int)
+        several = len(each_prompt(call.body.get("prompt"))) > 1
         if call.endpoint not in (CHAT, COMPLETIONS) or call.body.get("n") not in (None, 1) or several:
             return None
         return None if call.resume and call.resume.token_ids is None else "tokens"
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
+    def run(self, call: Call) -> Outputs:
         body = _body(call)
         if call.leg:
             body[ORDERS]["handoff"] = {"protocol": call.leg.protocol, "ticket": call.leg.handoff()}
@@ -91,16 +83,11 @@ class BuiltinEngine:
     def close(self) -> None:
         self.child.stop()
 
-    def _control(self, method: str, route: str) -> Json:
-        client, _ = self.child.serving()
-        return client.require(client.http.ask(method, route), route).object()
-
 
 def _body(call: Call) -> Json:
     if ORDERS in call.body:  # or a client could send the engine to any address for a KV cache
         message = f"`{ORDERS}` is not supported by the built-in engine."
-        error = {"message": message, "type": "invalid_request_error", "param": ORDERS}
-        raise Rejected(400, message, error=error | {"code": "unsupported_parameter"})
+        raise bad_request(message, param=ORDERS, code="unsupported_parameter")
     resume = call.resume and {"token_ids": call.resume.token_ids, "characters": len(call.resume.text)}
     body = dict(call.body)
     own_salt = body.pop("cache_salt", None)

@@ -2,12 +2,11 @@
 
 import base64
 import struct
-from collections.abc import Generator
 from contextlib import closing
 
 import msgspec
 
-from tasks.engine import CHAT, Call, Json, Output
+from tasks.engine import CHAT, Call, Json, Output, Outputs
 
 MANY_VECTORS = 16
 
@@ -30,14 +29,7 @@ class ChunkWriter:
         return self._chunk("", reason)
 
     def usage(self, prompt: int, completion: int, cached: int | None = None) -> Json:
-        usage: Json = {
-            "prompt_tokens": prompt,
-            "completion_tokens": completion,
-            "total_tokens": prompt + completion,
-        }
-        if cached is not None:
-            usage["prompt_tokens_details"] = {"cached_tokens": cached}
-        return self._head | {"choices": [], "usage": usage}
+        return self._head | {"choices": [], "usage": usage_of(prompt, completion, cached)}
 
     def _chunk(self, text: str, finish: str | None) -> Json:
         choice: Json = {"index": 0, "finish_reason": finish}
@@ -49,6 +41,20 @@ class ChunkWriter:
         return self._head | {"choices": [choice]}
 
 
+def usage_of(prompt: int, completion: int, cached: int | None = None) -> Json:
+    usage: Json = {
+        "prompt_tokens": prompt,
+        "completion_tokens": completion,
+        "total_tokens": prompt + completion,
+    }
+    return usage if cached is None else usage | {"prompt_tokens_details": {"cached_tokens": cached}}
+
+
+def embeddings(model: str | None, data: list[Json], tokens: int) -> Json:
+    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+    return {"object": "list", "data": data, "model": model, "usage": usage}
+
+
 def embedding(index: int, vector: list[float], body: Json, *, many: bool) -> Json:
     """An item of an embeddings answer. With `many` it is encoded at once, and not in one go with them all."""
     value: object = msgspec.Raw(msgspec.json.encode(vector)) if many else vector
@@ -57,7 +63,7 @@ def embedding(index: int, vector: list[float], body: Json, *, many: bool) -> Jso
     return {"object": "embedding", "index": index, "embedding": value}
 
 
-def gathered(outputs: Generator[Output, None, None]) -> Generator[Output, None, None]:
+def gathered(outputs: Outputs) -> Outputs:
     """A ChunkWriter's stream as one whole answer, or nothing if it did not finish."""
     pieces, finish = [], None
     with closing(outputs):

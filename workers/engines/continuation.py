@@ -1,13 +1,15 @@
 """Asking an engine to carry on from the text of an interrupted answer."""
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Json
+from workers.engines.facts import each_prompt
 
 # The styles of continuing a chat:
 # flags:   a last assistant message, with `continue_final_message` and no generation prompt
 # prefill: a last assistant message alone
 # prefix:  a last assistant message marked `"prefix": true`
 
-COMPLETION_TOKENS = 16  # vLLM's and SGLang's limit for a completion that names none
+COMPLETION_TOKENS = 16  # OpenAI's, vLLM's and SGLang's limit for a completion that names none
+FLAGS = {"continue_final_message": True, "add_generation_prompt": False}
 
 
 def can_continue(call: Call, style: str) -> bool:
@@ -25,10 +27,9 @@ def can_continue(call: Call, style: str) -> bool:
 
 
 def continued_body(call: Call, style: str) -> Json:
-    body = call.body
-    if not (call.resume and call.resume.text):
+    body, text = call.body, call.text_so_far
+    if not text:
         return body
-    text = call.resume.text
     if call.endpoint == COMPLETIONS:
         return body | {"prompt": f"{_single_prompt(body)}{text}"}
     messages = list(body["messages"])
@@ -36,8 +37,7 @@ def continued_body(call: Call, style: str) -> Json:
     last = last | {"content": last["content"] + text}
     if style == "prefix":
         last["prefix"] = True
-    flags = {"continue_final_message": True, "add_generation_prompt": False} if style == "flags" else {}
-    return body | flags | {"messages": [*messages, last]}
+    return body | (FLAGS if style == "flags" else {}) | {"messages": [*messages, last]}
 
 
 def rest_of_default_limit(call: Call) -> Json:
@@ -48,10 +48,8 @@ def rest_of_default_limit(call: Call) -> Json:
 
 
 def _single_prompt(body: Json) -> str | None:
-    prompt = body.get("prompt")
-    if isinstance(prompt, list) and len(prompt) == 1:
-        prompt = prompt[0]
-    return prompt if isinstance(prompt, str) else None
+    first, *others = each_prompt(body.get("prompt"))
+    return first if isinstance(first, str) and not others else None
 
 
 def _is_open(body: Json, style: str) -> bool:

@@ -3,10 +3,10 @@
 A chunk may hold several tokens, and a takeover must know how much of `max_tokens` is spent.
 """
 
-from collections.abc import Generator
 from contextlib import closing
 
-from tasks.engine import CHAT, COMPLETIONS, Call, Json, Output
+from tasks.engine import CHAT, COMPLETIONS, Call, Json, Outputs
+from workers.engines.facts import nested, positive
 
 
 def is_text_stream(call: Call) -> bool:
@@ -14,13 +14,13 @@ def is_text_stream(call: Call) -> bool:
 
 
 def with_running_usage(body: Json) -> Json:
-    options = _options(body) | {"include_usage": True, "continuous_usage_stats": True}
+    options = nested(body, "stream_options") | {"include_usage": True, "continuous_usage_stats": True}
     return body | {"stream_options": options}
 
 
-def count_by_usage(outputs: Generator[Output, None, None], body: Json) -> Generator[Output, None, None]:
+def count_by_usage(outputs: Outputs, body: Json) -> Outputs:
     """Turn the totals into `Output.tokens`, and remove them unless the client's `body` asked for them."""
-    keep = _options(body).get("continuous_usage_stats")
+    keep = nested(body, "stream_options").get("continuous_usage_stats")
     totals: dict[object, int] = {}  # by choice
     with closing(outputs):
         for output in outputs:
@@ -39,6 +39,8 @@ def count_by_usage(outputs: Generator[Output, None, None], body: Json) -> Genera
             yield output
 
 
-def _options(body: Json) -> Json:
-    options = body.get("stream_options")
-    return options if isinstance(options, dict) else {}
+def prompt_count(answer: Json) -> Json:
+    """The part of a prefill leg's result that corrects the gateway's estimate."""
+    usage = nested(answer, "usage")
+    count = positive(usage.get("prompt_tokens") or usage.get("input_tokens"))
+    return {"prompt_tokens": count} if count else {}

@@ -1,19 +1,9 @@
 """From what the operator gave to an Engine."""
 
-from collections.abc import Generator
 from dataclasses import replace
+from typing import Any
 
-from tasks.engine import (
-    Call,
-    Continuation,
-    Discovery,
-    Engine,
-    EngineError,
-    EngineLoad,
-    EngineSpec,
-    Json,
-    Output,
-)
+from tasks.engine import Discovery, Engine, EngineError, EngineSpec
 from tasks.runtime.errors import SetupError
 from workers.engines.llamacpp import LlamaCppEngine
 from workers.engines.ollama import OllamaEngine
@@ -49,7 +39,7 @@ def launch_engine(command: str, spec: EngineSpec) -> Engine:
     """Start `command` with `{port}` filled in, and keep it running until `close()`."""
     process, port = start_command(command)
     try:
-        return LaunchedEngine(replace(spec, url=f"http://127.0.0.1:{port}"), process)
+        return DetectedEngine(replace(spec, url=f"http://127.0.0.1:{port}"), process)
     except SetupError:
         process.stop()
         raise
@@ -77,61 +67,34 @@ def detect(plain: OpenAIEngine) -> str:
 class DetectedEngine:
     """Hands every call to the adapter for whatever answered the last `discover()`."""
 
-    def __init__(self, spec: EngineSpec) -> None:
+    def __init__(self, spec: EngineSpec, process: EngineProcess | None = None) -> None:
+        """`process` is the engine's, if the worker started it."""
         if spec.kind and spec.kind not in ADAPTERS:
             raise SetupError(f"Unknown engine type {spec.kind!r}; choose from {', '.join(ADAPTERS)}.")
-        self.spec = spec
+        self._spec, self._process = spec, process
         self._adapter = ADAPTERS[spec.kind or "openai"](spec)
 
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._adapter, name)
+
     def discover(self) -> Discovery:
+        if self._process:
+            self._process.check()
         adapter = self._adapter
         try:
-            kind = self.spec.kind or detect(adapter)
+            kind = self._spec.kind or detect(adapter)
             if kind != adapter.kind:
-                adapter = ADAPTERS[kind](self.spec, adapter.http)
+                adapter = ADAPTERS[kind](self._spec, adapter.http)
             found = adapter.discover()
         except EngineError:
             adapter.forget()
             raise
         self._adapter = adapter
+        if self._process:
+            self._process.served = True
         return found
-
-    def changed(self) -> bool:
-        return self._adapter.changed()
-
-    def health(self) -> None:
-        self._adapter.health()
-
-    def load(self, rank: int | None) -> EngineLoad | None:
-        return self._adapter.load(rank)
-
-    def flush(self) -> None:
-        self._adapter.flush()
-
-    def continuation(self, call: Call) -> Continuation | None:
-        return self._adapter.continuation(call)
-
-    def run(self, call: Call) -> Generator[Output, None, None]:
-        return self._adapter.run(call)
-
-    def prefill(self, call: Call) -> Json:
-        return self._adapter.prefill(call)
 
     def close(self) -> None:
         self._adapter.close()
-
-
-class LaunchedEngine(DetectedEngine):
-    def __init__(self, spec: EngineSpec, process: EngineProcess) -> None:
-        super().__init__(spec)
-        self._process = process
-
-    def discover(self) -> Discovery:
-        self._process.check()
-        found = super().discover()
-        self._process.served = True
-        return found
-
-    def close(self) -> None:
-        super().close()
-        self._process.stop()
+        if self._process:
+            self._process.stop()

@@ -1,4 +1,4 @@
-"""Reading what an engine says of itself, which may be missing or of any shape."""
+"""Reading JSON from an engine or a client, in which anything may be missing or of another shape."""
 
 from typing import Any
 
@@ -35,3 +35,8 @@ def nested(data: Json, key: str) -> Json:
 
 def numbers(rows: list[Json], key: str) -> list[float]:
     return [row[key] for row in rows if type(row.get(key)) in (int, float)]
+
+
+def each_prompt(given: Any) -> list[Any]:
+    """Of a field that holds a text, token ids, or a list of either."""
+    return given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]

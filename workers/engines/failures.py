@@ -33,6 +33,11 @@ NO_ROUTE = re.compile(
 )
 
 
+def bad_request(message: str, **fields: str) -> Rejected:
+    """A client's mistake that the adapter found itself. `fields` are `param` and `code`."""
+    return Rejected(400, message, error={"message": message, "type": "invalid_request_error", **fields})
+
+
 def error_object(raw: str) -> Json:
     """The error in a body or an event, whatever its wrapping. It always has a `message`."""
     found: Any = parse_json(raw.encode())

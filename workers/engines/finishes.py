@@ -3,11 +3,11 @@
 from collections.abc import Generator
 from contextlib import closing
 
-from tasks.engine import CHAT, Call, Json, Output
+from tasks.engine import CHAT, Call, Json, Output, Outputs
 from workers.engines.facts import nested, positive
 
 
-def with_finishes(outputs: Generator[Output, None, bool], call: Call) -> Generator[Output, None, None]:
+def with_finishes(outputs: Generator[Output, None, bool], call: Call) -> Outputs:
     """Add the reasons. `outputs` returns whether `[DONE]` came; a stream that just stops gets none."""
     reasons: dict[object, str | None] = {}  # for each choice, the one that it lacks
     usage: Json = {}  # of the last chunk

@@ -1,7 +1,6 @@
 """llama.cpp's server."""
 
 import re
-from collections.abc import Generator
 from contextlib import closing
 
 from tasks.engine import (
@@ -16,15 +15,14 @@ from tasks.engine import (
     EngineLoad,
     EngineSpec,
     Json,
-    Output,
+    Outputs,
 )
-from workers.engines import counts, metrics
+from workers.engines import continuation, counts, metrics
 from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 from workers.engines.privacy import PromptHistory
 from workers.engines.transport import Transport
 
-CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 SLOT_PROGRESS = ("id_task", "n_prompt_tokens_processed", "next_token")
 
 
@@ -74,9 +72,8 @@ class LlamaCppEngine(OpenAIEngine):
     def _prefills(self) -> bool:
         """Whether it carries on from a last assistant message. Flags and some templates turn that off."""
         messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two"}]
-        prompt = (
-            self.http.ask("POST", "/apply-template", {"messages": messages} | CONTINUE).object().get("prompt")
-        )
+        reply = self.http.ask("POST", "/apply-template", {"messages": messages} | continuation.FLAGS)
+        prompt = reply.object().get("prompt")
         return isinstance(prompt, str) and prompt.endswith("One, two")
 
     def probe_endpoints(self) -> list[str]:
@@ -114,8 +111,8 @@ class LlamaCppEngine(OpenAIEngine):
 
     def request_body(self, call: Call) -> Json:
         body = super().request_body(call)
-        if call.resume and call.resume.text and call.endpoint == CHAT:
-            body = body | CONTINUE
+        if call.text_so_far and call.endpoint == CHAT:
+            body = body | continuation.FLAGS
         if not self._may_use_cache(call):
             body = body | {"cache_prompt": False}
         if counts.is_text_stream(call):
@@ -130,7 +127,7 @@ class LlamaCppEngine(OpenAIEngine):
         # The admin may use any key's cache, but its own prompts are noted too.
         return not self._history.would_borrow(call) or not call.salt
 
-    def generate(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Outputs:
         counted, made = counts.is_text_stream(call), 0
         opened = False
         with closing(super().generate(call)) as outputs:
@@ -168,10 +165,10 @@ class LlamaCppEngine(OpenAIEngine):
 
 def _drop_echo(answer: Json, call: Call) -> None:
     """An answer that is not streamed repeats the assistant message that it carried on from."""
-    if call.resume and call.resume.text and call.endpoint == CHAT:
+    if call.text_so_far and call.endpoint == CHAT:
         last = call.body["messages"][-1]
         own = last["content"] if last.get("role") == "assistant" else ""
         for choice in objects(answer.get("choices")):
             message = nested(choice, "message")
             if isinstance(message.get("content"), str):
-                message["content"] = message["content"].removeprefix(own + call.resume.text)
+                message["content"] = message["content"].removeprefix(own + call.text_so_far)

@@ -7,7 +7,7 @@ too. So an answer is continued on its own API instead: the prompt as Ollama rend
 import dataclasses
 import re
 import time
-from collections.abc import Generator, Mapping
+from collections.abc import Mapping
 
 import msgspec
 
@@ -25,6 +25,7 @@ from tasks.engine import (
     Fault,
     Json,
     Output,
+    Outputs,
     Rejected,
     Unreachable,
 )
@@ -64,15 +65,15 @@ class OllamaEngine(OpenAIEngine):
         return dict(self._contexts)
 
     def listing(self) -> object:
-        tags = objects(self.require(self.http.get("/api/tags"), "/api/tags").object().get("models"))
+        tags = objects(self.control("/api/tags").get("models"))
         return {str(tag.get("name")): tag.get("digest") for tag in tags}
 
     def changed(self) -> bool:
         return super().changed() or self._read_contexts() != self._described
 
     def describe(self) -> Discovery:
-        version = str(self.require(self.http.get("/api/version"), "/api/version").object().get("version"))
-        tags = objects(self.require(self.http.get("/api/tags"), "/api/tags").object().get("models"))
+        version = str(self.control("/api/version").get("version"))
+        tags = objects(self.control("/api/tags").get("models"))
         digests = {
             name: str(tag.get("digest"))
             for tag in sorted(tags, key=lambda tag: str(tag.get("name")))
@@ -114,9 +115,9 @@ class OllamaEngine(OpenAIEngine):
 
     def flush(self) -> None:
         """Unloading a model is the only way to empty its cache. The next request loads it again."""
-        for loaded in objects(self.require(self.http.get("/api/ps"), "/api/ps").object().get("models")):
+        for loaded in objects(self.control("/api/ps").get("models")):
             unload = {"model": loaded.get("name"), "keep_alive": 0, "stream": False}
-            self.require(self.http.ask("POST", "/api/generate", unload), "/api/generate")
+            self.control("/api/generate", unload)
 
     def continuation(self, call: Call) -> Continuation | None:
         body = call.body
@@ -138,11 +139,11 @@ class OllamaEngine(OpenAIEngine):
             return too_long(None)
         return super().failure(status, text, route, headers)
 
-    def generate(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Outputs:
         if call.endpoint == EMBEDDINGS:
             yield Output(self._embed(call), whole=True)
-        elif call.resume and call.resume.text:
-            outputs = self._continue(call, call.resume.text)
+        elif call.text_so_far:
+            outputs = self._continue(call)
             yield from outputs if call.body.get("stream") else chunks.gathered(outputs)
         else:
             self._check_length(call)
@@ -180,10 +181,9 @@ class OllamaEngine(OpenAIEngine):
         data = [chunks.embedding(index, vector, body, many=many) for index, vector in enumerate(vectors)]
         if not data:
             raise Rejected(400, "`input` must be a text or a list of texts, and not empty.")
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), reply.get("prompt_eval_count", 0))
-        return {"object": "list", "data": data, "model": body["model"], "usage": usage}
+        return chunks.embeddings(body["model"], data, reply.get("prompt_eval_count", 0))
 
-    def _continue(self, call: Call, text: str) -> Generator[Output, None, None]:
+    def _continue(self, call: Call) -> Outputs:
         body, headers = self.request_body(call), self.request_headers(call)
         prompt = self._render(call.endpoint, body, headers)
         # The defaults that its OpenAI routes apply.
@@ -196,7 +196,7 @@ class OllamaEngine(OpenAIEngine):
             options["num_predict"] = body["max_tokens"]
         raw = {
             "model": body["model"],
-            "prompt": prompt + text,
+            "prompt": prompt + call.text_so_far,
             "raw": True,
             "think": False,
             "truncate": False,

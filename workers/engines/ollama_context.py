@@ -12,6 +12,7 @@ import msgspec
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Json, Rejected
 from workers.engines.facts import objects
+from workers.engines.failures import bad_request
 
 _SYSTEM = ("system", "developer")
 # Of a message or a part in another dialect, the fields that reach the prompt.
@@ -39,8 +40,7 @@ def too_long(context: int | None) -> Rejected:
         f"prompt is too long: it does not fit {size} that Ollama runs this model with. "
         "Shorten it, or raise OLLAMA_CONTEXT_LENGTH."
     )
-    error = {"message": message, "type": "invalid_request_error", "code": "context_length_exceeded"}
-    return Rejected(400, message, error=error)
+    return bad_request(message, code="context_length_exceeded")
 
 
 def _as_chat(call: Call) -> Json:

@@ -1,6 +1,7 @@
 """A plain OpenAI-style service, and the base of the adapters that know their engine better."""
 
 import dataclasses
+import io
 import json
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
@@ -14,6 +15,7 @@ from tasks.engine import (
     COUNT_TOKENS,
     EMBEDDINGS,
     ENDPOINTS,
+    LAST_EVENTS,
     MESSAGES,
     RESPONSES,
     Call,
@@ -26,6 +28,7 @@ from tasks.engine import (
     Fault,
     Json,
     Output,
+    Outputs,
     Unreachable,
 )
 from tasks.queue.labels import check_labels
@@ -38,12 +41,10 @@ from workers.engines.finishes import with_finishes
 from workers.engines.privacy import hide_cache_hits
 from workers.engines.response import Response
 from workers.engines.sse import read_events
-from workers.engines.transport import Reply, Transport, read_all
+from workers.engines.transport import HEALTH_TIMEOUT, Reply, Transport, read_all
 
-HEALTH_TIMEOUT = 30.0  # a backstop: the worker has its own deadline for probes
 PROBE_TIMEOUT = 3.0
 LAST_BYTES_WAIT = 0.05
-LAST_EVENTS = frozenset({"message_stop", "response.completed", "response.incomplete"})
 ERROR_EVENTS = ("error", "response.failed", "response.error")
 BROKEN_FINISHES = ("abort", "error")
 ENDPOINT_NAMES = {
@@ -199,6 +200,10 @@ class OpenAIEngine:
             raise Unreachable(f"The engine at {self.http.name} is loading or not ready: {reason}")
         raise Fault(f"The engine at {self.http.name} answered {route} with HTTP {reply.status}: {reason}")
 
+    def control(self, route: str, body: Json | None = None) -> Json:
+        """GET a route that must succeed, or POST `body` to it."""
+        return self.require(self.http.ask("GET" if body is None else "POST", route, body), route).object()
+
     def health(self) -> None:
         route = "/" + (self.spec.health_endpoint or self.health_route).lstrip("/")
         reply = self.http.get(route, HEALTH_TIMEOUT)
@@ -220,7 +225,7 @@ class OpenAIEngine:
 
     def request_body(self, call: Call) -> Json:
         """What is sent for `call`. The client's body is never changed in place."""
-        body = continuation.continued_body(call, self._chat_style) if call.resume else call.body
+        body = continuation.continued_body(call, self._chat_style)
         if call.salt and (self._salts(call) or "cache_salt" in body):
             return body | {"cache_salt": call.salt}
         return body
@@ -231,41 +236,36 @@ class OpenAIEngine:
     def request_headers(self, call: Call) -> dict[str, str]:
         headers = {name.lower(): value for name, value in call.headers.items()}
         headers["x-request-id"] = call.id
+        if call.rank is not None:
+            headers["x-data-parallel-rank"] = str(call.rank)
         if call.endpoint in (MESSAGES, COUNT_TOKENS):
             headers.setdefault("anthropic-version", "2023-06-01")
             if self.http.api_key:
                 headers["x-api-key"] = self.http.api_key
         return headers
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
-        outputs = self.generate(call)
-        return (
-            self._privately(call, outputs)
-            if call.salt and self.spec.labels.get("cache") != "shared"
-            else outputs
-        )
+    def run(self, call: Call) -> Outputs:
+        private = call.salt and self.spec.labels.get("cache") != "shared"
+        return self._privately(call, self.generate(call)) if private else self.generate(call)
 
-    def _privately(self, call: Call, outputs: Generator[Output, None, None]) -> Generator[Output, None, None]:
+    def _privately(self, call: Call, outputs: Outputs) -> Outputs:
         with closing(outputs):
             for output in outputs:
                 if not self._salts(call) or "cache_salt" in self._additions.refused(call):
                     hide_cache_hits(output.data)
                 yield output
 
-    def generate(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Outputs:
         return self.send(call, self.request_body(call))
 
-    def send(self, call: Call, body: Json) -> Generator[Output, None, None]:
+    def send(self, call: Call, body: Json) -> Outputs:
         """Exchange `body` for the call's answer, leaving out added fields that the engine refuses."""
 
         def exchange(sent: Json) -> Generator[Output, None, Any]:
             outputs = self.exchange(call.endpoint, sent, self.request_headers(call))
             # The engines that have an adapter of their own always name a finish.
-            return (
-                with_finishes(outputs, call)
-                if self.kind == "openai" and counts.is_text_stream(call)
-                else outputs
-            )
+            may_lack_finish = self.kind == "openai" and counts.is_text_stream(call)
+            return with_finishes(outputs, call) if may_lack_finish else outputs
 
         return self._additions.send(call, body, exchange)
 
@@ -280,39 +280,28 @@ class OpenAIEngine:
     def exchange(self, route: str, body: Json, headers: dict[str, str]) -> Generator[Output, None, bool]:
         """POST a body, and yield the events or the whole answer that comes back. True after `[DONE]`."""
         with self.post(route, body, headers) as response:
-            if "event-stream" in response.headers.get("content-type", ""):
-                for event, raw in read_events(response.read):
-                    if raw and raw != b"[DONE]":
-                        yield Output(self.checked(raw, route, event), False, event)
-                    if raw == b"[DONE]" or event in LAST_EVENTS:
-                        response.finish(LAST_BYTES_WAIT)
-                        return raw == b"[DONE]"
-                return False
-            text = whole.read_body(response)
-        if not text[:64].lstrip().startswith((b"data:", b"event:")):
-            yield Output(self.checked(text, route, None), whole=True)
-            return False
-        # A stream under the wrong content type.
-        blocks = iter([bytes(text)])
-        for event, raw in read_events(lambda: next(blocks, b"")):
-            if raw == b"[DONE]":
-                return True
-            if raw:
-                yield Output(self.checked(raw, route, event), False, event)
+            read = response.read
+            if "event-stream" not in response.headers.get("content-type", ""):
+                text = whole.read_body(response)
+                if not text[:64].lstrip().startswith((b"data:", b"event:")):
+                    yield Output(self.checked(text, route, None), whole=True)
+                    return False
+                read = io.BytesIO(text).read  # a stream under the wrong content type
+            for event, raw in read_events(read):
+                if raw and raw != b"[DONE]":
+                    yield Output(self.checked(raw, route, event), False, event)
+                if raw == b"[DONE]" or event in LAST_EVENTS:
+                    response.finish(LAST_BYTES_WAIT)
+                    return raw == b"[DONE]"
         return False
-
-    def reply(self, call: Call, body: Json) -> Json:
-        """As `send`, for a body that does not stream."""
-        return self._first(self.send(call, body))
 
     def answer(self, route: str, body: Json, headers: dict[str, str]) -> Json:
         """The reply to a request that does not stream."""
-        return self._first(self.exchange(route, body, headers))
+        return self.only_answer(self.exchange(route, body, headers))
 
-    def _first(self, outputs: Generator[Output, None, Any]) -> Json:
-        with closing(outputs):
-            for output in outputs:
-                return output.data
+    def only_answer(self, outputs: Generator[Output, None, Any]) -> Json:
+        if answers := list(outputs):
+            return answers[0].data
         raise Died(f"The engine at {self.http.name} closed the connection without an answer.")
 
     def failure(self, status: int, text: str, route: str, headers: Mapping[str, str]) -> EngineError:

@@ -1,7 +1,6 @@
 """SGLang over HTTP. Both legs of a split job are sent at once, and meet in a bootstrap room."""
 
 import threading
-from collections.abc import Generator
 from contextlib import closing, suppress
 
 from tasks.engine import (
@@ -18,11 +17,11 @@ from tasks.engine import (
     EngineSpec,
     Json,
     Leg,
-    Output,
+    Outputs,
 )
 from tasks.runtime.logs import get_logger
 from workers.engines import continuation, counts, sglang_info
-from workers.engines.facts import nested, objects, positive
+from workers.engines.facts import each_prompt, nested, objects, positive
 from workers.engines.openai import OpenAIEngine
 from workers.engines.transport import Transport
 
@@ -112,21 +111,10 @@ class SglangEngine(OpenAIEngine):
             body["rid"] = _request_id(call)
         return body
 
-    def request_headers(self, call: Call) -> dict[str, str]:
-        headers = super().request_headers(call)
-        if call.rank is not None:
-            headers["x-data-parallel-rank"] = str(call.rank)
-        return headers
-
     def prefill(self, call: Call) -> Json:
         body = {key: value for key, value in self.request_body(call).items() if key != "stream_options"}
-        replies = [output.data for output in self._abortable(call, body | {"stream": False})]
-        if not replies:
-            raise Died(f"The engine at {self.http.name} closed the connection without an answer.")
-        usage = nested(replies[0], "usage")
-        handoff: Json = {}
-        if prompt_tokens := positive(usage.get("prompt_tokens") or usage.get("input_tokens")):
-            handoff["prompt_tokens"] = prompt_tokens
+        reply = self.only_answer(self._abortable(call, body | {"stream": False}))
+        handoff = counts.prompt_count(reply)
         if _wants_prompt_logprobs(call):
             # A prefill engine makes one token, which the decode engine reports again.
             handoff["logprobs"] = {
@@ -135,11 +123,11 @@ class SglangEngine(OpenAIEngine):
                     for name, values in nested(choice, "logprobs").items()
                     if isinstance(values, list)
                 }
-                for choice in objects(replies[0].get("choices"))
+                for choice in objects(reply.get("choices"))
             }
         return handoff
 
-    def generate(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Outputs:
         body = self.request_body(call)
         if counts.is_text_stream(call):
             outputs = counts.count_by_usage(self._abortable(call, counts.with_running_usage(body)), call.body)
@@ -147,7 +135,7 @@ class SglangEngine(OpenAIEngine):
             outputs = self._abortable(call, body)
         return _merge_logprobs(outputs, call.leg) if call.leg and _wants_prompt_logprobs(call) else outputs
 
-    def _abortable(self, call: Call, body: Json) -> Generator[Output, None, None]:
+    def _abortable(self, call: Call, body: Json) -> Outputs:
         """SGLang takes seconds to notice a closed socket, so an unfinished request is also aborted by id."""
         unfinished = True
         try:
@@ -177,13 +165,8 @@ def _request_id(call: Call) -> str:
 
 
 def _batch_size(call: Call) -> int | None:
-    prompt = call.body.get("prompt")
-    if (
-        call.endpoint == COMPLETIONS
-        and isinstance(prompt, list)
-        and prompt
-        and not isinstance(prompt[0], int)
-    ):
+    prompt = call.body.get("prompt", "")
+    if call.endpoint == COMPLETIONS and each_prompt(prompt) is prompt:  # a list of prompts, even of one
         return len(prompt)
     choices = positive(call.body.get("n")) or 1
     return min(choices, 1024) if choices > 1 else None
@@ -207,7 +190,7 @@ def _wants_prompt_logprobs(call: Call) -> bool:
     return call.endpoint == COMPLETIONS and bool(body.get("echo")) and body.get("logprobs") is not None
 
 
-def _merge_logprobs(outputs: Generator[Output, None, None], leg: Leg) -> Generator[Output, None, None]:
+def _merge_logprobs(outputs: Outputs, leg: Leg) -> Outputs:
     """Only the prefill engine scored the prompt: put its figures in front of each choice's first."""
     waiting: Json | None = None
     with closing(outputs):

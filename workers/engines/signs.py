@@ -1,9 +1,8 @@
 """Signs of life: fields that make an engine send a chunk for each token, even while it holds text back."""
 
-from collections.abc import Generator
 from contextlib import closing
 
-from tasks.engine import CHAT, Call, Output
+from tasks.engine import CHAT, Call, Output, Outputs
 
 
 def writes_unseen(call: Call) -> bool:
@@ -11,7 +10,7 @@ def writes_unseen(call: Call) -> bool:
     return call.endpoint == CHAT and bool(call.body.get("stream") and call.body.get("tools"))
 
 
-def strip_signs(outputs: Generator[Output, None, None], field: str) -> Generator[Output, None, None]:
+def strip_signs(outputs: Outputs, field: str) -> Outputs:
     """Take `field` out of each choice, as a sign of a token. Of a chunk with no more, only the sign stays."""
     opened = set()
     with closing(outputs):

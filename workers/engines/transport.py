@@ -19,6 +19,7 @@ from workers.engines.connections import Connections
 from workers.engines.response import Malformed, Response
 
 CONTROL_TIMEOUT = 10.0
+HEALTH_TIMEOUT = 30.0  # a backstop: the worker has its own deadline for probes
 MAX_BODY = 256 << 20
 _IN_URLS = "/?%:@!$&'()*+,;=[]"
 Parts = list[bytes | memoryview]

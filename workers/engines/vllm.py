@@ -1,6 +1,5 @@
 """vLLM. A split job is sequential: the prefill leg's reply tells the decode leg where the KV cache is."""
 
-from collections.abc import Generator
 from contextlib import closing, suppress
 
 from tasks.engine import (
@@ -15,7 +14,7 @@ from tasks.engine import (
     EngineLoad,
     Fault,
     Json,
-    Output,
+    Outputs,
 )
 from workers.engines import continuation, counts, metrics, signs
 from workers.engines.facts import GPU_PACE, nested, positive, text_labels
@@ -124,26 +123,16 @@ class VllmEngine(OpenAIEngine):
             body.pop(TRANSFER, None)
         return body
 
-    def request_headers(self, call: Call) -> dict[str, str]:
-        headers = super().request_headers(call)
-        if call.rank is not None:
-            headers["x-data-parallel-rank"] = str(call.rank)
-        return headers
-
     def prefill(self, call: Call) -> Json:
         body = {key: value for key, value in self.request_body(call).items() if key != "stream_options"}
         limit = "max_output_tokens" if call.endpoint == RESPONSES else "max_tokens"
         body |= {"stream": False, limit: 1, TRANSFER: ASK_FOR_BLOCKS}
         body |= {name: 1 for name in ("max_completion_tokens", "min_tokens") if body.get(name)}
-        reply = self.reply(call, body)
-        usage = nested(reply, "usage")
+        reply = self.only_answer(self.send(call, body))
         # vLLM names no blocks when it has none to hand over, and the decode engine then computes the prompt.
-        handoff = {TRANSFER: reply.get(TRANSFER)}
-        if prompt_tokens := positive(usage.get("prompt_tokens") or usage.get("input_tokens")):
-            handoff["prompt_tokens"] = prompt_tokens
-        return handoff
+        return {TRANSFER: reply.get(TRANSFER)} | counts.prompt_count(reply)
 
-    def generate(self, call: Call) -> Generator[Output, None, None]:
+    def generate(self, call: Call) -> Outputs:
         body = self.request_body(call)
         if call.leg and (blocks := call.leg.handoff().get(TRANSFER)):
             body = body | {TRANSFER: blocks}

@@ -4,7 +4,8 @@ import time
 
 import msgspec
 
-from tasks.engine import Json, Rejected
+from tasks.engine import Json
+from workers.engines.failures import bad_request
 from workers.engines.response import Response
 from workers.engines.transport import MAX_BODY
 
@@ -29,7 +30,7 @@ def read_body(response: Response) -> bytearray:
             time.sleep(0)  # a socket that always has more would keep every other greenlet waiting
         if len(body) > MAX_BODY:
             message = f"The answer is larger than {MAX_BODY >> 20} MiB; ask for less at once."
-            raise Rejected(400, message, error={"message": message, "code": "answer_too_long"})
+            raise bad_request(message, code="answer_too_long")
     return body
 
 

@@ -2,8 +2,10 @@
 
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+import msgspec
 
 from tasks.engine import Discovery, EngineSpec
 from tasks.queue.added_engines import AddedEngine, plain_url
@@ -34,19 +36,8 @@ class Description(NamedTuple):
 
 
 def engine_spec(entry: AddedEngine, settings: WorkerSettings) -> EngineSpec:
-    return EngineSpec(
-        url=entry.url,
-        kind=entry.kind,
-        api_key=entry.api_key,
-        admin_key=entry.admin_key,
-        model=entry.model,
-        role=entry.role,
-        bootstrap_port=entry.bootstrap_port,
-        tokenizer_path=entry.tokenizer_path,
-        chat_template=entry.chat_template,
-        health_endpoint=settings.health_endpoint,
-        labels=entry.labels,
-    )
+    spec = msgspec.convert(entry, EngineSpec, from_attributes=True)
+    return replace(spec, health_endpoint=settings.health_endpoint)
 
 
 def describe(placement: Placement, settings: WorkerSettings, found: Discovery | None) -> list[Description]:

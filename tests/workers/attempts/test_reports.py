@@ -68,7 +68,7 @@ def test_its_neighbours_in_the_flush_end_once_and_no_slot_is_lost(rig, fault):
 def test_a_job_whose_text_cannot_be_read_is_claimed_without_a_body(rig):
     job = rig.submit()
     rig.redis.set(rig.store.key("log", job), "x")
-    assert Claims(rig.store).claim(job, rig.job(job).attempt.token, "a").body is None
+    assert Claims(rig.store).claim(job, rig.job(job).attempt.token, "a")[1] is None
 
 
 def test_a_stream_goes_on_beside_one_whose_log_is_broken(cluster):

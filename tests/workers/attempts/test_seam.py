@@ -15,7 +15,7 @@ def continued(stop, before, pieces):
         id="j", kind="job", endpoint=CHAT, model="m", owner="o", priority="normal", prompt_tokens=7, **times
     )
     transcript = Transcript(job, {"stop": stop}, [], hold_tools=False, most_bytes=1 << 20)
-    transcript.carry_on(Resume(before, 2, None), stop, from_text=True)
+    transcript.carry_on(Resume(before, 2, None))
     for piece in pieces:
         if not transcript.stopped:
             transcript.take(Output({"choices": [{"index": 0, "delta": {"content": piece}}]}))

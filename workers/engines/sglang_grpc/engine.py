@@ -30,6 +30,7 @@ from tasks.engine import (
     Fault,
     Json,
     Output,
+    Outputs,
     Rejected,
     Unreachable,
 )
@@ -38,9 +39,8 @@ from workers.engines import chunks, failures, sglang_info
 from workers.engines.sglang_grpc import request
 from workers.engines.sglang_grpc.answer import AnswerDecoder
 from workers.engines.sglang_grpc.tokenizer import MAX_FILE, ChatTokenizer, named_files, zipped_files
-from workers.engines.transport import CONTROL_TIMEOUT, MAX_BODY, parse_json
+from workers.engines.transport import CONTROL_TIMEOUT, HEALTH_TIMEOUT, MAX_BODY, parse_json
 
-HEALTH_TIMEOUT = 30.0
 CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.max_receive_message_length", MAX_BODY),
@@ -142,7 +142,7 @@ class GrpcEngine:
             return None
         return "text" if call.resume and call.resume.token_ids is None else "tokens"
 
-    def run(self, call: Call) -> Generator[Output, None, None]:
+    def run(self, call: Call) -> Outputs:
         if call.endpoint == EMBEDDINGS:
             return self._embed(call)
         return self._answer(call) if call.body.get("stream") else chunks.gathered(self._answer(call))
@@ -196,7 +196,7 @@ class GrpcEngine:
             meeting.bootstrap_room = sglang_info.room(call.leg, 31)
         return prompt, made, message
 
-    def _answer(self, call: Call) -> Generator[Output, None, None]:
+    def _answer(self, call: Call) -> Outputs:
         prompt, made, message = self._prepare(call)
         decode = self._ready_tokenizer(call).decoder(
             prompt, call.body.get("skip_special_tokens") is not False
@@ -250,7 +250,7 @@ class GrpcEngine:
                     # A future that nobody holds cancels itself.
                     sent.add_done_callback(lambda _: sent)
 
-    def _embed(self, call: Call) -> Generator[Output, None, None]:
+    def _embed(self, call: Call) -> Outputs:
         inputs = request.input_ids(call.body, "input", self._ready_tokenizer(call))
         data: list[Json] = []
         for index, ids in enumerate(inputs):
@@ -261,8 +261,7 @@ class GrpcEngine:
             )
             vector = list(self._ask(self._stub.Embed, message, None).embedding)
             data.append(chunks.embedding(index, vector, call.body, many=len(inputs) > chunks.MANY_VECTORS))
-        usage = dict.fromkeys(("prompt_tokens", "total_tokens"), sum(map(len, inputs)))
-        yield Output({"object": "list", "model": call.body.get("model"), "data": data, "usage": usage}, True)
+        yield Output(chunks.embeddings(call.body.get("model"), data, sum(map(len, inputs))), whole=True)
 
     def _ask(self, method: Any, message: Any, timeout: float | None = CONTROL_TIMEOUT) -> Any:
         # Unlike a plain call, a future can be left when the greenlet is killed.

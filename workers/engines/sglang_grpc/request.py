@@ -2,11 +2,11 @@
 
 import json
 import math
-from typing import Any
 
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Call, Json, Rejected
 from workers.engines.continuation import COMPLETION_TOKENS
-from workers.engines.facts import nested, objects
+from workers.engines.facts import each_prompt, nested, objects
+from workers.engines.failures import bad_request
 from workers.engines.sglang_grpc.tokenizer import ChatTokenizer
 
 # Protobuf sends a missing number as zero, so each needs its neutral value.
@@ -44,8 +44,7 @@ MAX_STOP_LENGTH = 1000
 
 
 def refusal(param: str, reason: str) -> Rejected:
-    message = f"{param} {reason}."
-    return Rejected(400, message, error={"message": message, "type": "invalid_request_error", "param": param})
+    return bad_request(f"{param} {reason}.", param=param)
 
 
 def check_fields(call: Call) -> None:
@@ -72,12 +71,8 @@ def prompt_ids(call: Call, tokenizer: ChatTokenizer) -> list[int]:
 
 
 def input_ids(body: Json, name: str, tokenizer: ChatTokenizer) -> list[list[int]]:
-    """A field that holds a text, token ids, or a list of either."""
-    given = body.get(name)
-    items = given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
-    found: list[Any] = [
-        tokenizer.encode(item, special=True) if isinstance(item, str) else item for item in items
-    ]
+    items = each_prompt(body.get(name))
+    found = [tokenizer.encode(item, special=True) if isinstance(item, str) else item for item in items]
     for ids in found:
         if not (
             ids and isinstance(ids, list) and all(type(i) is int and 0 <= i < tokenizer.size for i in ids)
