@@ -21,8 +21,10 @@ _OUTPUT_WAIT = 10.0  # seconds for which a child's own children may keep its out
 
 # A parent that is killed outright can stop nothing, so each child has a guard: a shell that reads a pipe
 # which only the parent holds open. When the pipe closes, it sends SIGTERM, and $1 tenths of a second later
-# SIGKILL. It is no Python process, so it starts at once and outlives a `pkill python`.
+# SIGKILL. It is no Python process, so it starts at once and outlives a `pkill python`. It ignores
+# the signals that a terminal or a service manager sends to every process: the parent then does the stopping.
 _GUARD = """
+trap '' HUP INT TERM
 read -r target || exit
 read -r never
 left=$1
@@ -196,5 +198,5 @@ class Child:
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
             pass_fds=() if self.lock is None else (self.lock,),
-            start_new_session=True,
+            start_new_session=self.own_group,  # or else it is killed with the group, as the child is
         )

@@ -10,7 +10,6 @@ import psutil
 import pytest
 
 from tasks.redis.store import Store
-from tests.app.cli.running import alive
 from tests.cluster import FRAIL, chat_body
 from tests.proxy import Proxy
 from tests.sim import answer, engine_cmd
@@ -23,7 +22,7 @@ from tests.streams import (
     paused,
     wait_held,
 )
-from tests.support import until
+from tests.support import children_of, until
 from workers.attempts.claims import Claims
 
 
@@ -182,7 +181,7 @@ def test_a_signal_to_every_process_at_once_fails_no_job(cluster, web):
     for process in family:
         with suppress(psutil.NoSuchProcess):
             process.terminate()
-    until(lambda: not alive(family[1:]))
+    until(lambda: not children_of(parent.pid))
     parent.resume()
     reading.assert_ordinary()
     assert content(web.result(unstarted)) == answer("Hello")

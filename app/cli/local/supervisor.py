@@ -19,6 +19,7 @@ from app.cli.local.console import Console
 from tasks.runtime.children import TICK, Child
 from tasks.runtime.errors import EXIT_SETUP, SetupError
 
+ORPHANED_REDIS_GRACE = 10.0
 LONGEST_LINE = 1 << 16
 SENTENCE = "inferq: "  # how app/cli/main.py starts an error
 NO_REDIS = "Redis at "  # how Store.check starts its own
@@ -56,7 +57,7 @@ class UpProcess(Child):
 
     def start_under(self, console: Console, lock: int) -> None:
         self._console, self.lock = console, lock
-        self.orphan_grace = 0 if self.expendable else None
+        self.orphan_grace = 0 if self.expendable else ORPHANED_REDIS_GRACE
         self.start()
 
     def follow(self, process: "subprocess.Popen[bytes]") -> None:
