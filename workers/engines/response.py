@@ -1,7 +1,7 @@
 """An engine's HTTP response, parsed by llhttp as it arrives.
 
 urllib3 only dials. A request through its pool and its reader takes about three times the CPU of this one,
-which would add a third or more to all that a worker spends on a short request.
+which would add about a fifth to all that a worker spends on a short request.
 """
 
 import socket
