@@ -4,7 +4,7 @@ Nodes and keys come and go, so neither is a label. Models beyond the first hundr
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate
 from typing import get_args
 
@@ -16,10 +16,30 @@ from app.monitoring.alarms import Kind
 from app.monitoring.rollups import leading_models
 from app.monitoring.status import Status
 from tasks.queue.records import ROLES, Node
-from tasks.queue.stats import ModelStats, Totals, count_slots
+from tasks.queue.stats import ModelStats, count_slots
 from tasks.redis.layout import FIRST_TOKEN_BOUNDS
 
 _STATES = ("ready", "starting", "paused", "draining", "down", "unhealthy", "lost")
+# A counter's help, its label beside `model`, and for each of that label's values the field of Totals.
+_TOTALS: dict[str, tuple[str, str | None, dict[str, str]]] = {
+    "jobs_submitted": ("Jobs accepted.", None, {"": "arrivals"}),
+    "jobs_ended": (
+        "Jobs that ended.",
+        "status",
+        {status: status for status in ("completed", "failed", "cancelled", "expired")},
+    ),
+    "jobs_rejected": ("Those of the failed jobs whose request was at fault.", None, {"": "rejected"}),
+    "tokens": (
+        "Tokens of ended jobs. The cached ones are among the prompt's.",
+        "kind",
+        {kind: f"{kind}_tokens" for kind in ("prompt", "completion", "cached")},
+    ),
+    "job_seconds": (
+        "Time that completed jobs spent in each phase.",
+        "phase",
+        {phase: f"{phase}_ms" for phase in ("queue", "prefill", "decode")},
+    ),
+}
 _COUNTS = {
     "acquires": "Slots given to jobs.",
     "releases": "Slots given back.",
@@ -54,53 +74,18 @@ class _Cluster(Collector):
         yield from self._fleet()
 
     def _jobs(self) -> Iterator[Metric]:
-        yield self._counter("jobs_submitted", "Jobs accepted.", None, {"": lambda t: t.arrivals})
-        yield self._counter(
-            "jobs_ended",
-            "Jobs that ended.",
-            "status",
-            {
-                "completed": lambda t: t.completed,
-                "failed": lambda t: t.failed,
-                "cancelled": lambda t: t.cancelled,
-                "expired": lambda t: t.expired,
-            },
-        )
-        text = "Those of the failed jobs whose request was at fault."
-        yield self._counter("jobs_rejected", text, None, {"": lambda t: t.rejected})
-        yield self._counter(
-            "tokens",
-            "Tokens of ended jobs. The cached ones are among the prompt's.",
-            "kind",
-            {
-                "prompt": lambda t: t.prompt_tokens,
-                "completion": lambda t: t.completion_tokens,
-                "cached": lambda t: t.cached_tokens,
-            },
-        )
-        yield self._counter(
-            "job_seconds",
-            "Time that completed jobs spent in each phase.",
-            "phase",
-            {
-                "queue": lambda t: t.queue_ms / 1000,
-                "prefill": lambda t: t.prefill_ms / 1000,
-                "decode": lambda t: t.decode_ms / 1000,
-            },
-        )
+        for name, (text, label, fields) in _TOTALS.items():
+            family = CounterMetricFamily(
+                f"inferq_{name}", text, labels=["model", label] if label else ["model"]
+            )
+            for model, stats in self._models.items():
+                for value, field in fields.items():
+                    total = sum(getattr(each.totals, field) for each in stats)
+                    amount = total / 1000 if field.endswith("_ms") else total
+                    family.add_metric([model, value] if label else [model], amount)
+            yield family
         for name, text in _COUNTS.items():
             yield CounterMetricFamily(f"inferq_{name}", text, self._status.counts[name])
-
-    def _counter(
-        self, name: str, text: str, label: str | None, parts: dict[str, Callable[[Totals], float]]
-    ) -> Metric:
-        family = CounterMetricFamily(f"inferq_{name}", text, labels=["model", label] if label else ["model"])
-        for model, stats in self._models.items():
-            for value, read in parts.items():
-                family.add_metric(
-                    [model, value] if label else [model], sum(read(each.totals) for each in stats)
-                )
-        return family
 
     def _first_token(self) -> Metric:
         text = "From arrival to the first token, for completed jobs outside the batch class."
