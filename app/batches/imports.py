@@ -6,7 +6,7 @@ from typing import IO
 
 from app.batches.files import CHUNK_BYTES, delete_file, save_file
 from app.batches.readers.input_file import InputFile, request_lines
-from app.batches.readers.recipe import Recipe
+from app.batches.readers.options import ReadOptions
 from app.batches.records import Batch
 from app.batches.settings import FileSettings
 from app.batches.storage import BatchRequest, create_batch
@@ -19,7 +19,12 @@ from tasks.runtime.errors import Refusal
 
 
 def batch_from_upload(
-    intake: Intake, settings: FileSettings, caller: Caller, filename: str, stream: IO[bytes], recipe: Recipe
+    intake: Intake,
+    settings: FileSettings,
+    caller: Caller,
+    filename: str,
+    stream: IO[bytes],
+    options: ReadOptions,
 ) -> Batch:
     """The results of a table's rows are called row-1, row-2 and so on."""
     store = intake.store
@@ -28,7 +33,7 @@ def batch_from_upload(
         upload.writelines(_pieces(stream))
         upload.flush()
         endpoint, _ = intake.offload.run_in_child(
-            caller.owner, _convert, b"", filename, recipe, models, files=(upload, lines)
+            caller.owner, _convert, b"", filename, options, models, files=(upload, lines)
         )
         file = save_file(intake, settings, caller, filename, _pieces(lines))
     try:
@@ -46,7 +51,7 @@ def _pieces(file: IO[bytes]) -> Iterator[bytes]:
 
 
 def _convert(
-    raw: bytes, filename: str, recipe: Recipe, models: list[str], upload: IO[bytes], lines: IO[bytes]
+    raw: bytes, filename: str, options: ReadOptions, models: list[str], upload: IO[bytes], lines: IO[bytes]
 ) -> tuple[str, bytes]:
     """Writes the upload's requests to `lines`, and returns their endpoint. It runs in a child process."""
 
@@ -55,7 +60,7 @@ def _convert(
             raise Refusal(400, "model_required", "Choose a model.", param="model")
         return models[0]
 
-    source = InputFile(upload, filename, recipe)
+    source = InputFile(upload, filename, options)
     lines.writelines(request_lines(source, source.items(), only_model))
     if not lines.tell():
         raise BadInput(None, "empty_file", "The file holds no prompt.")

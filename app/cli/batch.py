@@ -10,7 +10,7 @@ from typing import IO, Any, get_args
 import click
 
 from app.batches.readers.input_file import InputFile
-from app.batches.readers.recipe import Format, Recipe
+from app.batches.readers.options import Format, ReadOptions
 from app.batches.settings import MOST_FILE_BYTES
 from app.batches.text import BadInput
 from app.cli.batching.command_run import CommandRun, RunOptions, say
@@ -92,15 +92,15 @@ def command(
     FILE is a CSV or TSV with a prompt column, plain text with a prompt on each line, or JSONL.
     """
     _check_output(file, output)
-    recipe, client, name = Recipe(**reading), Client(settings), Path(str(file.name)).name
-    options, run = RunOptions(retry_failed, cancel, completion_window, recipe.max_tokens), None
+    reading_options, client, name = ReadOptions(**reading), Client(settings), Path(str(file.name)).name
+    options, run = RunOptions(retry_failed, cancel, completion_window, reading_options.max_tokens), None
     try:
         with ExitStack() as stack:
             copy, requests, answers = (stack.enter_context(TemporaryFile()) for _ in range(3))
             # The rows are read again at the end, hours later, when FILE may have been edited.
             while copy.tell() <= MOST_FILE_BYTES and (piece := file.read(1 << 20)):
                 copy.write(piece)
-            source = InputFile(copy, name, recipe)
+            source = InputFile(copy, name, reading_options)
             for note in source.notes:
                 say(note)
             written = OutputFile(output, source)

@@ -24,16 +24,16 @@ def command(**settings: Any) -> None:
 
     configure_logs(settings["logs"])
     store = open_store(settings["redis"])
-    duties = [
-        expire.duty(store),
-        probe.duty(store, settings["clock"]),
-        rollup.duty(store),
-        planning.duty(store, settings["planner"]),
-        chores.duty(store, settings["chores"]),
+    tasks = [
+        expire.task(store),
+        probe.task(store, settings["clock"]),
+        rollup.task(store),
+        planning.task(store, settings["planner"]),
+        chores.task(store, settings["chores"]),
     ]
     background = chores.child(settings)
     background.keep_running()
     try:
-        Clock(store, settings["clock"], duties).run()
+        Clock(store, settings["clock"], tasks).run()
     finally:
         background.stop()

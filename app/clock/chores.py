@@ -8,7 +8,7 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from app.clock.duty import Duty
+from app.clock.periodic import PeriodicTask
 from app.clock.settings import CHORE_SETTINGS
 from app.webhooks.settings import ChoreSettings
 from tasks.redis.store import Store, ms
@@ -22,12 +22,12 @@ _INTERVAL = 0.5
 _EXIT_SECONDS = 3.0
 
 
-def duty(store: Store, settings: ChoreSettings) -> Duty:
+def task(store: Store, settings: ChoreSettings) -> PeriodicTask:
     def run() -> None:
         if rescued := store.run("resend_chores", patience=ms(settings.chore_timeout)):
             log.warning("chores.rescued", count=rescued)
 
-    return Duty("resend", _INTERVAL, run)
+    return PeriodicTask("resend", _INTERVAL, run)
 
 
 def child(settings: Mapping[str, Any]) -> Child:

@@ -1,6 +1,6 @@
-"""Runs duties on APScheduler while this clock leads.
+"""Runs tasks on APScheduler while this clock leads.
 
-Redis decides who leads, by a lease. A leader stops starting duties before its lease can have ended.
+Redis decides who leads, by a lease. A leader stops starting tasks before its lease can have ended.
 """
 
 import logging
@@ -16,7 +16,7 @@ import redis
 from apscheduler.executors.pool import ThreadPoolExecutor
 from apscheduler.schedulers.background import BackgroundScheduler
 
-from app.clock.duty import Duty
+from app.clock.periodic import PeriodicTask
 from app.clock.settings import ClockSettings
 from tasks.redis.lease import CLOCK_LEASE, Lease
 from tasks.redis.store import OUTAGES, Store
@@ -27,11 +27,11 @@ log = get_logger(__name__)
 
 
 class Clock:
-    def __init__(self, store: Store, settings: ClockSettings, duties: Sequence[Duty]) -> None:
+    def __init__(self, store: Store, settings: ClockSettings, tasks: Sequence[PeriodicTask]) -> None:
         self._lease = Lease(store, CLOCK_LEASE, settings.clock_lease, f"{socket.gethostname()}-{os.getpid()}")
         self._leading = False
-        self._lead = Duty("lead", settings.clock_lease / 6, self._renew)
-        self._duties = duties
+        self._lead = PeriodicTask("lead", settings.clock_lease / 6, self._renew)
+        self._tasks = tasks
         self._stop = threading.Event()
         self._fatal: SetupError | None = None
 
@@ -41,13 +41,13 @@ class Clock:
             signal.signal(number, lambda *_: threading.Thread(target=self._stop.set).start())
         # A pass that is still running when the next is due is ordinary, and no cause for a warning.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
-        threads = ThreadPoolExecutor(1 + len(self._duties))
+        threads = ThreadPoolExecutor(1 + len(self._tasks))
         scheduler = BackgroundScheduler(executors={"default": threads}, timezone=UTC)
-        for duty in (self._lead, *self._duties):
+        for task in (self._lead, *self._tasks):
             scheduler.add_job(
-                self._guarded(duty, led=duty in self._duties),
+                self._guarded(task, led=task in self._tasks),
                 "interval",
-                seconds=duty.interval,
+                seconds=task.interval,
                 next_run_time=datetime.now(UTC),
                 coalesce=True,
                 misfire_grace_time=None,
@@ -72,14 +72,14 @@ class Clock:
             log.info("clock.leading" if leading else "clock.following")
         self._leading = leading
 
-    def _guarded(self, duty: Duty, *, led: bool) -> Callable[[], None]:
+    def _guarded(self, task: PeriodicTask, *, led: bool) -> Callable[[], None]:
         def run() -> None:
             try:
                 if self._lease.held or not led:
-                    duty.run()
+                    task.run()
             except (*OUTAGES, redis.OutOfMemoryError) as error:
-                log.debug("duty.skipped", duty=duty.name, error=str(error))
+                log.debug("duty.skipped", duty=task.name, error=str(error))
             except Exception:
-                log.exception("duty.failed", duty=duty.name)
+                log.exception("duty.failed", duty=task.name)
 
         return run

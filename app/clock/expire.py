@@ -1,6 +1,6 @@
 """Expires silent nodes and overdue jobs, and takes back attempts that nobody runs."""
 
-from app.clock.duty import Duty
+from app.clock.periodic import PeriodicTask
 from tasks.redis.store import Store, ms
 
 _INTERVAL = 0.25
@@ -9,10 +9,10 @@ _PROMISED_INTERVAL = 0.5
 _MOST_PASSES = 200
 
 
-def duty(store: Store) -> Duty:
+def task(store: Store) -> PeriodicTask:
     def run() -> None:
         for _ in range(_MOST_PASSES):
             if not store.run("sweep", interval=ms(_PROMISED_INTERVAL)):
                 return
 
-    return Duty("expire", _INTERVAL, run)
+    return PeriodicTask("expire", _INTERVAL, run)

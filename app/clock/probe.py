@@ -1,13 +1,13 @@
 """Sends health probes through each node's own queue, so a pass proves the consumer as well as the engine."""
 
-from app.clock.duty import Duty
+from app.clock.periodic import PeriodicTask
 from app.clock.settings import ClockSettings
 from tasks.redis.store import Store, ms
 
 _MOST_PASSES = 200
 
 
-def duty(store: Store, settings: ClockSettings) -> Duty:
+def task(store: Store, settings: ClockSettings) -> PeriodicTask:
     rules = {
         "interval": ms(settings.health_interval),
         "timeout": ms(settings.health_timeout),
@@ -20,4 +20,4 @@ def duty(store: Store, settings: ClockSettings) -> Duty:
             if not store.run("probe", **rules):
                 return
 
-    return Duty("probe", min(0.5, settings.health_interval / 2, settings.health_timeout / 2), run)
+    return PeriodicTask("probe", min(0.5, settings.health_interval / 2, settings.health_timeout / 2), run)

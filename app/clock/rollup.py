@@ -1,6 +1,6 @@
 """Samples the cluster for the dashboard's charts."""
 
-from app.clock.duty import Duty
+from app.clock.periodic import PeriodicTask
 from app.monitoring import rollups
 from tasks.redis.store import Store
 
@@ -8,5 +8,5 @@ from tasks.redis.store import Store
 _INTERVAL = 2.0
 
 
-def duty(store: Store) -> Duty:
-    return Duty("rollup", _INTERVAL, lambda: rollups.sample(store))
+def task(store: Store) -> PeriodicTask:
+    return PeriodicTask("rollup", _INTERVAL, lambda: rollups.sample(store))

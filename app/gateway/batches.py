@@ -4,7 +4,7 @@ from flask import request
 
 from app.batches import storage
 from app.batches.imports import batch_from_upload
-from app.batches.readers.recipe import Recipe
+from app.batches.readers.options import ReadOptions
 from app.batches.records import Batch
 from app.batches.settings import FileSettings
 from app.gateway.access import caller
@@ -19,17 +19,17 @@ def batch_from_form() -> Batch:
     state, file = gateway(), request.files.get("file")
     if not file or not file.filename:
         raise invalid("file", "Choose a file first.")
-    recipe = Recipe(
+    options = ReadOptions(
         model=request.form.get("model") or None,
         column=request.form.get("column") or None,
         template=form_text("template") or None,
         system=form_text("system") or None,
         max_tokens=form_int("max_tokens", "Most tokens"),
     )
-    if recipe.max_tokens is not None and recipe.max_tokens < 1:
+    if options.max_tokens is not None and options.max_tokens < 1:
         raise invalid("max_tokens", "Most tokens must be at least 1.")
     settings = state.settings_of(FileSettings)
-    batch = batch_from_upload(state.intake, settings, caller(), file.filename, file.stream, recipe)
+    batch = batch_from_upload(state.intake, settings, caller(), file.filename, file.stream, options)
     return made_durable(batch, repeatable=False)
 
 

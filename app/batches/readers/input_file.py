@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 import msgspec
 
 from app.batches.lines import RequestsSeen, check_request, parse_line
-from app.batches.readers.recipe import Format, Recipe, Template, find_columns, fold, usual_columns
+from app.batches.readers.options import Format, ReadOptions, Template, find_columns, fold, usual_columns
 from app.batches.readers.table import Table
 from app.batches.readers.text_file import TextFile
 from app.batches.settings import MOST_FILE_BYTES, MOST_REQUESTS
@@ -31,19 +31,19 @@ class InputRow(NamedTuple):
 
 
 class InputFile:
-    def __init__(self, stream: IO[bytes], filename: str, recipe: Recipe) -> None:
-        self._recipe, self._file = recipe, TextFile(stream, recipe.encoding)
-        self._template = Template.of_recipe(recipe)
+    def __init__(self, stream: IO[bytes], filename: str, options: ReadOptions) -> None:
+        self._options, self._file = options, TextFile(stream, options.encoding)
+        self._template = Template.of_options(options)
         first = next(((number, text) for number, text in self._file.lines() if text.strip()), None)
         if first is None:
             raise BadInput(None, "empty_file", "The file is empty.")
-        self.format = recipe.format or self._guess(PurePath(filename).suffix.lower(), first[1])
+        self.format = options.format or self._guess(PurePath(filename).suffix.lower(), first[1])
         self.endpoint, self.header, self.delimiter = CHAT, ["prompt"], ","
         self.notes: list[str] = []  # what was taken for granted
         self.has_requests = False  # its lines are OpenAI's
         self._table: Table | None = None
         if self.format == "table":
-            table = self._table = Table(self._file, self._template, recipe.header_line)
+            table = self._table = Table(self._file, self._template, options.header_line)
             self.header, self.delimiter = table.header, table.delimiter
             if not self._template:
                 self.notes.append(f"The prompts are in the column {table.template.fields[0]!r}.")
@@ -56,7 +56,7 @@ class InputFile:
 
     def items(self) -> Iterator[InputRow]:
         read = {"table": self._table_items, "jsonl": self._json_items, "text": self._text_items}[self.format]
-        return itertools.islice(read(), self._recipe.limit)
+        return itertools.islice(read(), self._options.limit)
 
     def _guess(self, suffix: str, first: str) -> Format:
         if suffix in _FORMATS:
@@ -65,7 +65,7 @@ class InputFile:
             parse_line(1, first.encode())
             return "jsonl"
         fields = [fold(name) for name in self._template.fields] if self._template else []
-        named = self._recipe.column or self._recipe.header_line or set(fields) - set(_LINE_FIELDS)
+        named = self._options.column or self._options.header_line or set(fields) - set(_LINE_FIELDS)
         # Excel saves "Unicode Text" as a TSV called .txt.
         return "table" if named or ("\t" in first and usual_columns(first.split("\t"))) else "text"
 
@@ -83,7 +83,7 @@ class InputFile:
     def _item(self, place: int, number: int, cells: list[str], prompt: str) -> InputRow:
         body = {"messages": [{"role": "user", "content": prompt}]}
         return InputRow(
-            number, f"row-{place}", cells, self._recipe.shape(number, CHAT, body) if prompt else None
+            number, f"row-{place}", cells, self._options.shape(number, CHAT, body) if prompt else None
         )
 
     def _table_items(self) -> Iterator[InputRow]:
@@ -108,7 +108,7 @@ class InputFile:
                 yield self._request(number, line)
             elif "messages" in line and not self._template:
                 cell = _as_text(line["messages"])
-                yield InputRow(number, f"row-{place}", [cell], self._recipe.shape(number, CHAT, line))
+                yield InputRow(number, f"row-{place}", [cell], self._options.shape(number, CHAT, line))
             else:
                 template, places = find_columns(number, list(line), self._template)
                 values = list(line.values())
@@ -120,7 +120,7 @@ class InputFile:
     def _request(self, number: int, line: Json) -> InputRow:
         line = {"method": "POST", "url": self.endpoint} | line
         if isinstance(body := line.get("body"), dict):
-            line["body"] = self._recipe.shape(number, self.endpoint, body)
+            line["body"] = self._options.shape(number, self.endpoint, body)
             # A body without a model gets the gateway's, later.
             check_request(number, line | {"body": {"model": "?"} | line["body"]}, self.endpoint)
         else:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from app.batches.readers.recipe import Template, find_columns, fold, listed, usual_columns
+from app.batches.readers.options import Template, find_columns, fold, listed, usual_columns
 from app.batches.readers.text_file import LONGEST_LINE, TextFile
 from app.batches.text import BadInput
 

@@ -14,7 +14,7 @@ import msgspec
 
 from app.batches.lines import parse_line
 from app.batches.readers.input_file import InputFile, InputRow
-from app.batches.readers.recipe import Template, fold
+from app.batches.readers.options import Template, fold
 from app.batches.readers.table import Table
 from app.batches.readers.text_file import TextFile
 from app.batches.spreadsheet import defuse

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, example, given, seed, settings
 from hypothesis import strategies as st
 
 from app.batches.readers.input_file import InputFile, request_lines
-from app.batches.readers.recipe import Recipe
+from app.batches.readers.options import ReadOptions
 from app.batches.spreadsheet import defuse
 from app.batches.text import BadInput, numbered_lines
 from app.cli.batching.results import OutputFile, Results, answer_of
@@ -25,18 +25,20 @@ def prop(test):
     return seed(20261225)(options(test))
 
 
-def source(data, name="in.csv", **recipe):
-    return InputFile(io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, Recipe(**recipe))
+def source(data, name="in.csv", **options):
+    return InputFile(
+        io.BytesIO(data if isinstance(data, bytes) else data.encode()), name, ReadOptions(**options)
+    )
 
 
-def prompts(data, name="in.csv", **recipe):
+def prompts(data, name="in.csv", **options):
     return [
-        item.body and item.body["messages"][-1]["content"] for item in source(data, name, **recipe).items()
+        item.body and item.body["messages"][-1]["content"] for item in source(data, name, **options).items()
     ]
 
 
-def requests(data, name, **recipe):
-    read = source(data, name, **recipe)
+def requests(data, name, **options):
+    read = source(data, name, **options)
     return [json.loads(each) for each in request_lines(read, read.items(), lambda: "usual")]
 
 
@@ -138,7 +140,7 @@ def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows
 
 
 @pytest.mark.parametrize(
-    ("data", "name", "recipe", "expected"),
+    ("data", "name", "options", "expected"),
     [
         ('Prompt\nHello, world\n"Two\nlines"\n', "in.csv", {}, ["Hello, world", "Two\nlines"]),
         ("```csv\nprompt\na\n```\n", "in.csv", {}, ["a"]),
@@ -172,12 +174,12 @@ def test_an_output_holds_no_formula_and_can_be_carried_on(tmp_path_factory, rows
         ('{"messages": [{"role": "user", "content": "a"}]}', "data", {}, ["a"]),
     ],
 )
-def test_what_people_write(data, name, recipe, expected):
-    assert prompts(data, name, **recipe) == expected
+def test_what_people_write(data, name, options, expected):
+    assert prompts(data, name, **options) == expected
 
 
 @pytest.mark.parametrize(
-    ("data", "name", "recipe", "message"),
+    ("data", "name", "options", "message"),
     [
         ("", "in.csv", {}, "empty"),
         ("id,title\n1,a\n", "in.csv", {}, "line 1 has 'id', 'title'"),
@@ -202,9 +204,9 @@ def test_what_people_write(data, name, recipe, expected):
     ],
     ids=lambda value: repr(value)[:40],
 )
-def test_what_is_unclear_is_named(data, name, recipe, message):
+def test_what_is_unclear_is_named(data, name, options, message):
     with pytest.raises(BadInput, match=message):
-        requests(data, name, **recipe)
+        requests(data, name, **options)
 
 
 def test_options_shape_every_request():

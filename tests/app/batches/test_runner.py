@@ -9,7 +9,7 @@ import pytest
 
 from app.batches import files, storage
 from app.batches.imports import batch_from_upload
-from app.batches.readers.recipe import Recipe
+from app.batches.readers.options import ReadOptions
 from app.batches.result_writer import CANCELLED, Line, ResultWriter, Superseded
 from app.batches.runner import LEASE, BatchRunner
 from app.batches.settings import MOST_REQUESTS, FileSettings, RunnerSettings
@@ -211,7 +211,7 @@ def test_an_upload_is_refused_when_redis_has_no_room(store):
 
 def test_a_batch_from_an_uploaded_table(rig):
     def start(data):
-        return batch_from_upload(rig.intake, FileSettings(), ADMIN, "a.csv", io.BytesIO(data), Recipe())
+        return batch_from_upload(rig.intake, FileSettings(), ADMIN, "a.csv", io.BytesIO(data), ReadOptions())
 
     rig.id = start(b"id;Prompt\r\n1;Hi\r\n2;\r\n").id
     rig.turn_until(rig.runner(), rig.queued)

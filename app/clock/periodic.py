@@ -3,7 +3,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Duty:
+class PeriodicTask:
     """One bounded pass that the leading clock runs every `interval` seconds, in a thread of its own.
 
     It must be harmless to run twice at once, as it may be when the lead changes.

@@ -16,7 +16,7 @@ _LONGEST_FIELD = 200
 
 
 @dataclass(frozen=True, kw_only=True)
-class Recipe:
+class ReadOptions:
     model: str | None = None
     column: str | None = None
     template: str | None = None
@@ -77,12 +77,12 @@ class Template:
         return cls(["", name, ""])
 
     @classmethod
-    def of_recipe(cls, recipe: Recipe) -> "Template | None":
-        if recipe.column and recipe.template:
+    def of_options(cls, options: ReadOptions) -> "Template | None":
+        if options.column and options.template:
             raise BadInput(None, "invalid_option", "Give --column or --template, not both.")
-        if not recipe.template:
-            return cls.of_column(recipe.column) if recipe.column else None
-        text, parts, at = recipe.template, [""], 0
+        if not options.template:
+            return cls.of_column(options.column) if options.column else None
+        text, parts, at = options.template, [""], 0
         escapes = r"|\{\{|\}\}" if "{{" in text else ""
         for match in re.finditer(rf"(?=\{{[^{{}}]{{1,{_LONGEST_FIELD}}}\}}){_FIELD}{escapes}", text):
             parts[-1] += text[at : match.start()]
