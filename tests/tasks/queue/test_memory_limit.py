@@ -96,12 +96,10 @@ def test_stored_results_count(rig):
     assert len(fill(rig, text="x" * 50_000)[0]) < 10
 
 
-def test_stored_results_make_room_when_they_expire(rig):
+def test_stored_results_make_room_when_they_expire(rig, server):
     rig.configure(job_retention=1)
     fill_with_ended_jobs(rig)
-    until(
-        lambda: not rig.redis.exists(rig.store.key("kept")) and not rig.redis.keys(rig.store.key("body", "*"))
-    )
+    until(lambda: not rig.redis.exists(rig.store.key("kept")) and used(server) < MAXMEMORY / 2)
     rig.configure()
     assert len(fill(rig, text="x" * 50_000)[0]) > 20
 
