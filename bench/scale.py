@@ -8,7 +8,8 @@ from contextlib import ExitStack, closing
 import msgspec
 
 from app.intake.callers import ADMIN
-from app.intake.intake import Intake, Order
+from app.intake.intake import Intake
+from app.intake.orders import Order
 from app.intake.settings import QueueSettings
 from bench import workloads
 from bench.systems import APPEND_ONLY

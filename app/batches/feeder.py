@@ -16,7 +16,8 @@ from app.batches.result_writer import CANCELLED, EXPIRED, Line, ResultWriter, Su
 from app.batches.text import numbered_lines
 from app.batches.time_slice import TimeSlice
 from app.intake.callers import Caller
-from app.intake.intake import Intake, Order
+from app.intake.intake import Intake
+from app.intake.orders import Order
 from tasks.engine import Json
 from tasks.queue import jobs
 from tasks.queue.jobs import Submission

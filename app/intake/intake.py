@@ -8,8 +8,7 @@ import redis
 
 from app.intake.callers import Caller
 from app.intake.offload import Offload
-from app.intake.orders import Order as Order
-from app.intake.orders import make_job
+from app.intake.orders import Order, make_job
 from app.intake.rules import rules_of
 from app.intake.settings import QueueSettings
 from tasks.queue import jobs

@@ -18,7 +18,7 @@ from dramatiq import Retry
 from standardwebhooks import Webhook
 
 from app.batches.storage import get_batch
-from app.batches.views import batch_json as batch_view
+from app.batches.views import batch_json
 from app.intake.callers import ADMIN
 from app.webhooks.sending import ForbiddenDestination, Undelivered, post
 from app.webhooks.settings import ChoreSettings, DestinationSettings, WebhookSettings
@@ -87,7 +87,7 @@ class WebhookActors:
         with suppress(Refusal):
             batch = get_batch(self._store, ADMIN, batch_id)
             if (url := batch.webhook_url) and batch.ended:
-                event = _event("batch", batch_view(batch), batch.ended, batch.owner, url, batch.keep)
+                event = _event("batch", batch_json(batch), batch.ended, batch.owner, url, batch.keep)
         self._deliver(batch_id, event)
 
     def redeliver_webhook(self, subject: str) -> None:

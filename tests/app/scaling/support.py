@@ -4,7 +4,8 @@ import itertools
 import subprocess
 
 from app.intake.callers import ADMIN
-from app.intake.intake import Intake, Order
+from app.intake.intake import Intake
+from app.intake.orders import Order
 from app.intake.settings import QueueSettings
 from app.scaling.declaration import Declaration, ModelSpec, PoolSpec
 from app.scaling.providers import Inventory, Member, Pool

@@ -12,7 +12,8 @@ from contextlib import contextmanager
 import msgspec
 
 from app.intake.callers import Caller
-from app.intake.intake import Intake, Order
+from app.intake.intake import Intake
+from app.intake.orders import Order
 from app.intake.rules import store_rules
 from app.intake.settings import QueueSettings
 from tasks.engine import CHAT, COMPLETIONS

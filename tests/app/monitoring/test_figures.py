@@ -5,7 +5,8 @@ import pytest
 
 from app.dashboard.charts import draw
 from app.intake.callers import ADMIN
-from app.intake.intake import Intake, Order
+from app.intake.intake import Intake
+from app.intake.orders import Order
 from app.intake.settings import QueueSettings
 from app.monitoring import rollups, search
 from app.monitoring.formats import duration, figure, percent
