@@ -3,7 +3,8 @@
 import secrets
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, cast
 
 import redis
@@ -105,8 +106,8 @@ class ChoreBroker(RedisBroker):
         )
         # A webhook is part of work that was accepted, so a full Redis must hand it out too.
         source = cast(bytes, self.scripts["dispatch"].script).decode()
-        self._script = store.redis.register_script(f"#!lua flags=allow-oom\n{source}")
-        self.scripts["dispatch"] = cast(Any, self._run_script)
+        scripts = self.scripts | {"dispatch": store.redis.register_script(f"#!lua flags=allow-oom\n{source}")}
+        self.scripts = {name: cast(Any, partial(self._run_script, each)) for name, each in scripts.items()}
 
     def enqueue(self, message: Message[Any], *, delay: int | None = None) -> Message[Any]:
         """Waits an outage out, because Dramatiq drops a message whose retry it could not enqueue."""
@@ -116,11 +117,11 @@ class ChoreBroker(RedisBroker):
             except redis.ConnectionError:
                 time.sleep(_RECONNECT_SECONDS)
 
-    def _run_script(self, keys: list[str], args: list[Any]) -> Any:
+    def _run_script(self, script: Any, keys: Sequence[str] = (), args: Sequence[Any] = ()) -> Any:
         try:
-            return self._script(keys, args)
+            return script(keys, args)
         except OUTAGES as error:
-            if args[0] == "fetch":
+            if args and args[0] == "fetch":
                 # The consumer now forgets what it held. The old id falls silent, so the clock rescues that.
                 self.broker_id = secrets.token_hex(16)
             # The only kind of outage that Dramatiq's consumer does not take for a crash.

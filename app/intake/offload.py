@@ -46,9 +46,9 @@ class Offload:
         self._light_turns: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
         self._heavy_turns: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
         self._rested_at: dict[str, float] = {}
-        self._children: queue.LifoQueue[_Child] = queue.LifoQueue()
+        self._children: queue.LifoQueue[_BodyProcess] = queue.LifoQueue()
         for _ in range(_CHILDREN):
-            self._children.put(_Child())
+            self._children.put(_BodyProcess())
 
     def run(
         self, owner: str, work: Work[T], raw: bytes, *args: Any, light_bytes: int = _LIGHT_BYTES
@@ -79,7 +79,7 @@ class Offload:
                 self._children.put(child)
 
 
-class _Child:
+class _BodyProcess:
     """Its process starts when it is first needed, and again if it has died."""
 
     def __init__(self) -> None:
