@@ -17,6 +17,7 @@ from app.intake.bodies import MOST_FORM_PARTS, as_struct, invalid, one_of, parse
 from app.keys.usage import parse_day
 from tasks.engine import Json
 from tasks.runtime.errors import Refusal
+from tasks.runtime.pacing import Pacer
 
 T = TypeVar("T")
 
@@ -42,8 +43,9 @@ def read_body(most: int | None = None) -> bytes:
     # Made at its full size, once it has room: growing would copy it. It hands its bytes over without a copy.
     whole = io.BytesIO(bytes(request.content_length or 0))
     whole.write(first)
+    pacer = Pacer()
     while not incoming.finished and whole.tell() <= most:
-        whole.write(incoming.read(_PIECE))
+        pacer.moved(whole.write(incoming.read(_PIECE)))
     if whole.tell() > most:
         raise _too_large(most)
     return whole.getvalue()

@@ -22,6 +22,7 @@ from app.intake.bodies import is_simple
 from tasks.redis.fair_semaphore import FairSemaphore
 from tasks.runtime.children import python_command
 from tasks.runtime.errors import Refusal
+from tasks.runtime.pacing import Pacer, paced
 
 T = TypeVar("T")
 # A function of a module. It takes a body and other arguments, and returns something small and a body.
@@ -34,11 +35,6 @@ _CHILDREN = 3
 _MOST_FILES = 2
 _SLICE = 512 << 10
 _SIZES = struct.Struct("!QQ")
-
-
-def let_others_run() -> None:
-    """Unlike a sleep of 0, this has gevent look at its sockets."""
-    time.sleep(1e-6)
 
 
 class Offload:
@@ -120,12 +116,10 @@ class _BodyProcess:
 
 
 def _send(channel: socket.socket, value: object, raw: bytes) -> None:
-    small, view = pickle.dumps(value), memoryview(raw)
+    small = pickle.dumps(value)
     channel.sendall(_SIZES.pack(len(small), len(raw)) + small)
-    for at in range(0, len(raw), _SLICE):
-        if at:
-            let_others_run()
-        channel.sendall(view[at : at + _SLICE])
+    for step in paced(raw):
+        channel.sendall(step)
 
 
 def _receive(channel: socket.socket) -> tuple[Any, bytes]:
@@ -134,12 +128,11 @@ def _receive(channel: socket.socket) -> tuple[Any, bytes]:
 
 
 def _read(channel: socket.socket, size: int) -> bytes:
-    whole = io.BytesIO(bytes(size))  # growing it would copy it
+    whole, pacer = io.BytesIO(bytes(size)), Pacer()  # growing it would copy it
     while (at := whole.tell()) < size:
         if not whole.write(channel.recv(min(size - at, _SLICE))):
             raise EOFError
-        if whole.tell() // _SLICE > at // _SLICE:
-            let_others_run()
+        pacer.moved(whole.tell() - at)
     return whole.getvalue()
 
 

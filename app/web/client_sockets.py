@@ -4,13 +4,13 @@ import socket
 import time
 from typing import Any
 
-from app.intake.offload import let_others_run
+from tasks.runtime.pacing import let_others_run
 
 _MOST_READ = 128 << 10
 _TURN = 0.001
 
 
-class Paced:
+class TurnTaking:
     """gevent switches only when there is nothing to read, so a fast sender would hold up all others."""
 
     def __init__(self, sock: socket.socket) -> None:

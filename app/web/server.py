@@ -14,7 +14,7 @@ from gunicorn.app.base import BaseApplication
 from gunicorn.workers.ggevent import GeventWorker
 
 from app.gateway.settings import GatewaySettings
-from app.web.client_sockets import Corked, Paced
+from app.web.client_sockets import Corked, TurnTaking
 from tasks.runtime.gc_tuning import tune_memory
 
 # Connections beyond the open responses, so that /health and refusals get through.
@@ -51,7 +51,7 @@ class WebProcess(GeventWorker):  # type: ignore[misc]
         if self._connections > self._comfortable and not self._making_room:
             self._making_room = gevent.spawn(self._make_room)
         try:
-            super().handle(listener, Paced(client), addr)
+            super().handle(listener, TurnTaking(client), addr)
         finally:
             self._connections -= 1
 

@@ -9,6 +9,7 @@ import redis
 
 from tasks.redis.layout import PIECE
 from tasks.redis.store import Command, ScriptCall, Store, script_call
+from tasks.runtime.pacing import Pacer
 
 # What is being written expires this long after its last piece, unless a script takes it up.
 DRAFT_MS = 60_000
@@ -30,11 +31,13 @@ def cut(data: bytes | memoryview) -> list[memoryview]:
 
 def _trips(count: int) -> Iterator[range]:
     """Which pieces go in each round trip: more while that hardly makes it longer, and fewer once it does."""
-    at, size, fastest = 0, _FIRST_TRIP, math.inf
+    at, size, fastest, pacer = 0, _FIRST_TRIP, math.inf, Pacer()
     while at < count:
         began, end = time.monotonic(), min(count, at + size)
         yield range(at, end)
-        at, took = end, time.monotonic() - began
+        took = time.monotonic() - began
+        pacer.moved((end - at) * PIECE)
+        at = end
         fastest = min(fastest, took)
         if took < min(0.25, 0.002 + 1.25 * fastest):
             size = min(2 * size, _LARGEST_TRIP)

@@ -15,6 +15,7 @@ from urllib3.exceptions import HTTPError
 from tasks.engine import Died, Fault, Unreachable
 from tasks.queue.bulk import encode_body
 from tasks.runtime.errors import SetupError
+from tasks.runtime.pacing import paced
 from workers.engines.connections import Connections
 from workers.engines.response import Malformed, Response
 
@@ -169,7 +170,8 @@ def _exchange(sock: socket.socket, request: Parts, timeout: float | None) -> Res
         # An engine may refuse a large body, and hang up, before it has read all of it.
         with suppress(BrokenPipeError, ConnectionResetError):
             for part in request:
-                sock.sendall(part)
+                for step in paced(part):
+                    sock.sendall(step)
         response = Response(sock)
         response.read_head()
     except BaseException:
