@@ -19,6 +19,7 @@ ENDPOINTS = (CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES, MESSAGES, COUNT_TOKENS)
 # The events that end a stream of /v1/messages or /v1/responses.
 LAST_EVENTS = frozenset({"message_stop", "response.completed", "response.incomplete"})
 
+EngineKind = Literal["vllm", "sglang", "llamacpp", "ollama", "openai"]
 Role = Literal["mixed", "prefill", "decode"]
 Json = dict[str, Any]
 # Signs of life, which an adapter asks for and takes out again.

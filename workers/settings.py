@@ -1,7 +1,6 @@
 from dataclasses import dataclass
-from typing import Literal
 
-from tasks.engine import Role
+from tasks.engine import EngineKind, Role
 from tasks.redis.layout import Policy
 from tasks.runtime.settings import setting
 
@@ -23,9 +22,7 @@ class WorkerSettings:
     role: Role = setting("mixed", "Which legs of a job its nodes run.")
     name: str | None = setting(None, "The worker's name; by default its host and process id.", env="DYNO")
 
-    engine_type: Literal["vllm", "sglang", "llamacpp", "ollama", "openai"] | None = setting(
-        None, "The kind of engine; by default detected."
-    )
+    engine_type: EngineKind | None = setting(None, "The kind of engine; by default detected.")
     engine_api_key: str | None = setting(None, "Key that the engine asks for.")
     engine_admin_key: str | None = setting(None, "SGLang's --admin-api-key, for flushing and aborting.")
     engine_wait: float | None = setting(None, "Exit if the engines are not healthy after so many seconds.")

@@ -1,6 +1,7 @@
 """/admin/nodes: the fleet, and what the worker API does to it."""
 
 from collections import Counter
+from typing import get_args
 
 from flask import Blueprint, Response, request
 
@@ -14,6 +15,7 @@ from app.monitoring.formats import plural
 from app.monitoring.search import JobSearch, find_jobs
 from app.monitoring.slowness import key_names
 from app.monitoring.status import read_status
+from tasks.engine import EngineKind
 from tasks.queue.added_engines import plain_url
 from tasks.queue.fleet import fleet_events
 from tasks.queue.records import ROLES, Node
@@ -40,6 +42,7 @@ def index() -> Response:
         status,
         nodes=shown,
         matching=len(found),
+        engine_kinds=get_args(EngineKind),
         page=page,
         pages=pages,
         pending=members.pending_views(store, status.nodes)[:PAGE],

@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from app.fleet.members import FleetEngine, current_nodes, engine_url
 from app.intake.bodies import invalid
-from tasks.engine import Role
+from tasks.engine import EngineKind, Role
 from tasks.queue import added_engines, fleet
 from tasks.queue.added_engines import AddedEngine, plain_url
 from tasks.queue.labels import check_labels
@@ -36,7 +36,7 @@ class NewWorker(msgspec.Struct):
 
     url: Text
     worker_type: Literal["regular", "mixed", "prefill", "decode"] | None = None
-    runtime_type: Literal["vllm", "sglang", "llamacpp", "ollama", "openai", "external"] | None = None
+    runtime_type: Literal[EngineKind, "external"] | None = None
     api_key: Secret | None = None
     admin_api_key: Secret | None = None
     bootstrap_port: Annotated[int, Meta(ge=1, le=65535)] | None = None
