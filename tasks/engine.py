@@ -55,6 +55,14 @@ class OutOfQuota(EngineError):
     """The service will answer nothing until somebody pays. The node rests."""
 
 
+class PaymentRequired(OutOfQuota):
+    """A 402, which may also mean that this one request costs more than is left. `words` are the service's."""
+
+    def __init__(self, message: str, words: str) -> None:
+        super().__init__(message)
+        self.words = words
+
+
 class Unreachable(EngineError):
     """The request never reached the engine, which is down or still loading. The text says which."""
 

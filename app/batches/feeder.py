@@ -21,7 +21,6 @@ from app.intake.orders import Order
 from tasks.engine import Json
 from tasks.queue import jobs
 from tasks.queue.jobs import Submission
-from tasks.queue.memory_limit import JOB_OVERHEAD
 from tasks.queue.records import Failure, Job
 from tasks.redis.store import ms, script_call
 from tasks.runtime.errors import Refusal
@@ -165,8 +164,8 @@ class Feeder:
     def _submit(self, taken: list[tuple[Line, Json, Submission]]) -> None:
         if time.monotonic() > self._spare_until:
             self._spare, self._spare_until = spare_memory(self._intake), time.monotonic() + _SPARE_SECONDS
-        count = 0
-        while count < len(taken) and (size := taken[count][0].size + JOB_OVERHEAD) < self._spare:
+        count, size_of = 0, self._intake.memory_limit.size_of
+        while count < len(taken) and (size := size_of(taken[count][2])) < self._spare:
             count, self._spare = count + 1, self._spare - size
         no_room = Refusal(503, "redis_full", _NO_ROOM)
         try:

@@ -1,6 +1,6 @@
 """Admits new work only while Redis has room for its answer, and shares that room out between keys.
 
-A holder is one key's plain requests, or its /v1/jobs jobs. lua/lib/queue/holdings.lua counts what each holds.
+A holder is one key's jobs of one kind. lua/lib/queue/holdings.lua counts what each holds.
 """
 
 import time
@@ -74,17 +74,19 @@ class MemoryLimit:
 
     def admit_jobs(self, submissions: Sequence[Submission]) -> None:
         """Raises a Refusal, or notes on each job what it is to hold."""
-        # A batch has a window of its own, and its results move to files, which have a quota.
-        if lines := [each for each in submissions if each.job.kind == "batch"]:
-            self.admit(sum(len(each.body) + JOB_OVERHEAD for each in lines))
         for each in submissions:
-            if (job := each.job).kind != "batch":
-                largest = int((self._reading.limit or self._measure().limit) * _LARGEST_RESERVE)
-                job.body_bytes = len(each.body) + JOB_OVERHEAD
-                job.reserved = max(1, min(each.answer_bytes, largest))
-                size, holder = job.body_bytes + job.reserved, f"{job.kind}:{job.owner}"
-                self.admit(size, holder)
+            job, size = each.job, self.size_of(each)
+            job.reserved, holder = size - len(each.body) - JOB_OVERHEAD, f"{job.kind}:{job.owner}"
+            self.admit(size, holder)
+            # A batch line's text goes as soon as it ends, and its result moves to a file.
+            if job.kind != "batch":
+                job.body_bytes = size - job.reserved
                 each.may_overdraw = partial(self._may_overdraw, size, holder)
+
+    def size_of(self, submission: Submission) -> int:
+        """Its body and record, and room for its answer."""
+        largest = int((self._reading.limit or self._measure().limit) * _LARGEST_RESERVE)
+        return len(submission.body) + JOB_OVERHEAD + max(1, min(submission.answer_bytes, largest))
 
     def admit(self, size: int, holder: str = "") -> None:
         reading = self._reading_for(holder, size)

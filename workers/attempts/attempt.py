@@ -11,7 +11,18 @@ import msgspec
 import redis
 from gevent.event import AsyncResult
 
-from tasks.engine import COMPLETIONS, EMBEDDINGS, Busy, Call, EngineError, Fault, Json, Leg, Unreachable
+from tasks.engine import (
+    COMPLETIONS,
+    EMBEDDINGS,
+    Busy,
+    Call,
+    EngineError,
+    Fault,
+    Json,
+    Leg,
+    PaymentRequired,
+    Unreachable,
+)
 from tasks.queue.bulk import parse_body
 from tasks.queue.prompt_profile import BYTES_A_TOKEN
 from tasks.queue.records import Job
@@ -27,6 +38,7 @@ from workers.attempts.progress import is_spent
 from workers.attempts.reporter import Outbox, Reporter
 from workers.attempts.transcript import TooLong, Transcript
 from workers.attempts.watchdog import Stalled, Stopped, Watchdog
+from workers.nodes.checks import answers_a_cheap_request
 from workers.nodes.node import LocalNode
 from workers.settings import MAX_ANSWER, MAX_EMBEDDINGS, WorkerSettings
 
@@ -81,6 +93,9 @@ class AttemptRunner:
             ending = self._serve(job, raw_body, lines)
         except ModelGone:
             ending = ending_without_model(self._services.store, self._node, job.model)
+        except PaymentRequired as error:
+            own = answers_a_cheap_request(self._node, job.model, job.endpoint)
+            ending = failed(402, "engine_rejected", error.words, "{}") if own else self._ending_for(error)
         except Exception as error:
             ending = self._ending_for(error)
         if ending is None or outbox.over.is_set():
@@ -137,16 +152,17 @@ class AttemptRunner:
         if call.resume and is_spent(body, call.resume):
             transcript.end_with("length")
         else:
-            self._generate(job.model, call, prompt, transcript)
+            self._generate(job, call, prompt, transcript)
             node.activity.reasons |= transcript.hid_reasoning
         return Ending(outcome="completed", usage=transcript.close())
 
-    def _generate(self, model: str, call: Call, prompt_tokens: int, transcript: Transcript) -> None:
+    def _generate(self, job: Job, call: Call, prompt_tokens: int, transcript: Transcript) -> None:
         """Returns only with a finished answer."""
-        liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens)
+        was_silent = any(each.outcome == "stalled" and not each.first_token for each in job.attempts)
+        liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, was_silent=was_silent)
         try:
             self._watch(
-                lambda: self._stream(model, call, transcript, liveness), liveness, decodes=bool(call.leg)
+                lambda: self._stream(job.model, call, transcript, liveness), liveness, decodes=bool(call.leg)
             )
         except (EngineError, Stalled, Stopped):
             if not transcript.finished(clean_end=False):
@@ -229,6 +245,7 @@ class AttemptRunner:
         if isinstance(error, Stopped):
             return Ending(outcome="drained", detail="the node was drained")
         if isinstance(error, Stalled):
+            self._node.activity.stalled_at = time.monotonic()
             phase = "between tokens" if self._outbox.first_token else "before its first token"
             return Ending(outcome="stalled", detail=f"the engine stalled {phase}")
         if isinstance(error, Unreachable):

@@ -37,8 +37,14 @@ class Activity:
     reasons: bool = False  # it has reported reasoning tokens that it did not stream
     moved_at: float = -math.inf
     queued_at: float = -math.inf  # when it last worked with requests waiting
+    stalled_at: float = -math.inf
+    hangs: bool = False  # it did not answer its last check
     calls: set["Liveness"] = field(default_factory=set)
     _last: EngineLoad | None = None
+
+    def may_be_working(self) -> bool:
+        """Whether a slow engine could have a check waiting behind a call that is still within its time."""
+        return bool(self.calls) and time.monotonic() - self.stalled_at > STALL_TIMEOUT
 
     def note(self, load: EngineLoad | None) -> bool:
         """Take a reading, and say whether the engine has worked since the one before."""
@@ -67,12 +73,15 @@ class Liveness:
         prompt_tokens: int,
         *,
         generates: bool = True,
+        was_silent: bool = False,
     ) -> None:
+        """`was_silent`: an earlier attempt stalled before its first token, perhaps in hidden reasoning."""
         self._settings, self._activity, self._prompt = settings, activity, prompt_tokens
         body = call.body
         generates &= call.endpoint not in (EMBEDDINGS, COUNT_TOKENS)
         self._whole = generates and not body.get("stream")
         self._hides = generates and (_may_hide(body) or activity.reasons)
+        self._was_silent = generates and was_silent
         self._limit = _token_limit(call)
         self._started = self._finished = self._reports_prompt = False
         self._since = time.monotonic()
@@ -101,7 +110,8 @@ class Liveness:
         if chosen is None:
             since = max(since, min(activity.queued_at, since + _LONGEST_QUEUED))
         silent_until = min(activity.moved_at, since + self._while_working(chosen))
-        if not activity.counts and (self._whole or (self._hides and chosen is None)):
+        hides = self._hides or (self._was_silent and not self._started and not activity.hangs)
+        if not activity.counts and (self._whole or (hides and chosen is None)):
             answering = (self._limit or _USUAL_ANSWER) / activity.pace.decode
             silent_until = max(silent_until, since + min(answering, _LONGEST_UNSEEN))
         return max(since, silent_until) + (chosen or self._default_wait())

@@ -5,7 +5,17 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from tasks.engine import CHAT, Busy, EngineError, Fault, Forbidden, Json, OutOfQuota, Rejected
+from tasks.engine import (
+    CHAT,
+    Busy,
+    EngineError,
+    Fault,
+    Forbidden,
+    Json,
+    OutOfQuota,
+    PaymentRequired,
+    Rejected,
+)
 from workers.engines.transport import parse_json
 
 MAX_MESSAGE = 2000
@@ -60,8 +70,10 @@ def from_status(status: int, raw: str, route: str, headers: Mapping[str, str] | 
     error = error_object(raw)
     message = error["message"] or f"HTTP {status}"
     # By its code alone: some services use the same words in the message of a limit that passes.
-    if status == 402 or NO_QUOTA in (error.get("code"), error.get("type")):
+    if NO_QUOTA in (error.get("code"), error.get("type")):
         return OutOfQuota(f"The service's quota has run out: {message}")
+    if status == 402:
+        return PaymentRequired(f"The service's quota has run out: {message}", message)
     if status in (401, 403):
         # Without its text: services quote part of the key there.
         text = f"The engine refused the worker's key (HTTP {status}); check --engine-api-key."

@@ -79,6 +79,7 @@ class Checker:
             self._asked.clear()
             latest = faults[-1] if faults else latest
             finding = check_engine(self._node, latest.model, latest.endpoint)
+            self._node.activity.hangs = finding.verdict == "hangs"
             self._report(finding, faults)
             checked_at = time.monotonic()
             gevent.sleep(_LEAST_GAP)
@@ -86,6 +87,7 @@ class Checker:
                 self._asked.wait(pause)
                 pause = min(2 * pause, _LAST_RECHECK)
                 if self._node.progress_at > checked_at and not self._waiting:
+                    self._node.activity.hangs = False
                     self._report(CheckResult("works"), [])
                     break
             elif not self._waiting:
@@ -120,7 +122,8 @@ def check_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
             if node.progress_at > began:
                 return CheckResult("works")
             if time.monotonic() - began > _TIMEOUT:
-                return CheckResult("hangs", f"the engine did not answer a check in {_TIMEOUT:g} s")
+                verdict: Verdict = "busy" if node.activity.may_be_working() else "hangs"
+                return CheckResult(verdict, f"the engine did not answer a check in {_TIMEOUT:g} s")
             asking.join(_RETRY)
         finding: CheckResult = asking.get()
     finally:
@@ -128,6 +131,12 @@ def check_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
     if finding.verdict == "gone":
         node.suspect_engine()
     return finding
+
+
+def answers_a_cheap_request(node: LocalNode, model: str, endpoint: str) -> bool:
+    with gevent.Timeout(_TIMEOUT, False):
+        return _ask_engine(node, model, endpoint).verdict == "works"
+    return False
 
 
 def _ask_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:

@@ -143,6 +143,21 @@ def test_a_full_queue_or_redis_means_later(rig, queue, reason):
     assert rig.batch.failed == 0
 
 
+def test_lines_wait_while_their_answers_would_not_fit(rig):
+    lines = [line(number) for number in range(10)]
+    for each in lines:
+        each["body"] |= {"max_tokens": 16_000, "n": 100}
+    file = files.save_file(rig.intake, FileSettings(), ADMIN, "f", [jsonl(lines)])
+    rig.id = storage.create_batch(rig.store, FileSettings(), ADMIN, storage.BatchRequest(file.id, CHAT)).id
+    budget = rig.store.redis.info("memory")["used_memory"] * 10 // 9 + (50 << 20)
+    runner = rig.runner(memory_budget=budget)
+    rig.turn_until(runner, lambda: rig.batch.waiting)
+    assert "no room" in rig.batch.waiting and 0 < len(rig.queued()) < 6
+    for job_id in rig.queued():
+        jobs.cancel(rig.store, job_id)
+    assert not rig.store.redis.exists(rig.store.key("held"))
+
+
 def test_a_keys_batches_share_one_window(rig):
     rig.start(50)
     runner = rig.runner()

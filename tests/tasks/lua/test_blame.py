@@ -236,6 +236,17 @@ def test_a_job_that_is_refused_again_pauses_only_itself(rig):
     assert (rig.why(job), rig.where(rig.submit())) == ("pause", "a")
 
 
+def test_a_job_that_two_nodes_refuse_pauses_each_only_once(rig):
+    rig.node("a", slots=9), rig.node("b", slots=9)
+    job, pauses = rig.submit(), []
+    for _ in range(6):
+        rig.report(job, outcome="busy")
+        if len(pauses) >= 2:
+            assert (rig.why(job), node(rig, "a").free, node(rig, "b").free) == ("pause", 9, 9)
+        pauses.append(rig.until_placed(job))
+    assert pauses[-1] > 0
+
+
 def test_a_node_without_quota_rests_and_only_its_last_client_is_told(rig):
     rig.node("paid", priority=99), rig.node("own")
     first = rig.submit(kind="request")

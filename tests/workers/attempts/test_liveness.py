@@ -136,3 +136,20 @@ def test_timeouts_that_were_set_are_not_stretched_by_estimates(counting, blind):
     # These are making tokens all the while.
     assert counting.lasts(counting.begin(started=True, tools=TOOLS, settings=settings), works_for=500) == 530
     assert blind.lasts(blind.begin(stream=False, max_tokens=1000, settings=settings)) == 200 + 20
+
+
+@pytest.mark.parametrize(("hangs", "seconds"), [(False, 320), (True, 120)])
+def test_a_job_that_was_silent_once_gets_time_to_reason_while_its_engine_answers(blind, hangs, seconds):
+    blind.activity.hangs = hangs
+    again = Liveness(WorkerSettings(), blind.activity, call(stream=True, max_tokens=1000), 0, was_silent=True)
+    assert blind.lasts(again) == seconds
+    again.token(finished=False)
+    assert blind.lasts(again) == 60
+
+
+def test_a_check_may_wait_behind_other_calls_until_one_has_stalled(blind, clock):
+    assert not blind.activity.may_be_working()
+    blind.begin(stream=True)
+    assert blind.activity.may_be_working()
+    blind.activity.stalled_at = clock.now
+    assert not blind.activity.may_be_working()

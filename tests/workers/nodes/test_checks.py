@@ -69,6 +69,17 @@ def test_a_quota_that_has_run_out_is_told_at_once(shared_cluster, stack):
     assert sims[4].stats()["seen"] == 1
 
 
+def test_a_402_is_the_nodes_only_if_a_cheap_request_gets_it_too(cluster):
+    web, sim = cluster.web(wait=False), cluster.sim()
+    cluster.worker(sim)
+    body = {"error": {"message": "You can only afford 90 tokens."}}
+    costly = web.wait().chat(sim={"fault": "status", "status": 402, "body": body, "always": True})
+    assert (costly.status_code, costly.json()["error"]["message"]) == (402, body["error"]["message"])
+    assert web.chat().ok
+    sim.fault("status", status=402, body=body, times=None)
+    assert web.chat().json()["error"]["code"] == "insufficient_quota"
+
+
 def test_a_passing_limit_in_the_same_words_is_waited_out(stack):
     web, sims = stack
     error = {"message": "You exceeded your current quota (insufficient_quota).", "code": 429}

@@ -1,5 +1,5 @@
 -- How much of Redis's memory each key's jobs hold, for tasks/queue/memory_limit.py.
--- A job without `body_bytes` is not counted.
+-- A batch line has no `body_bytes`: only its answer is counted, and only until the line ends.
 
 local text = require 'queue.text'
 
@@ -20,7 +20,7 @@ end
 -- As a job arrives: its body, and room for its answer.
 function holdings.open(ctx, job)
   if not job.reserved then return end
-  add_open(ctx, holder(job), job.body_bytes + job.reserved)
+  add_open(ctx, holder(job), (job.body_bytes or 0) + job.reserved)
   add_open(ctx, 'reserved', job.reserved)
 end
 
@@ -34,7 +34,7 @@ end
 
 function holdings.close(ctx, job)
   if not job.reserved then return end
-  add_open(ctx, holder(job), -job.body_bytes - job.reserved - (job.grown or 0))
+  add_open(ctx, holder(job), -(job.body_bytes or 0) - job.reserved - (job.grown or 0))
   add_open(ctx, 'reserved', -job.reserved)
   job.reserved, job.grown = nil, nil
 end
