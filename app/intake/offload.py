@@ -14,8 +14,8 @@ import struct
 import subprocess
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import IO, Any, TypeVar
 
 from app.intake.bodies import is_simple
@@ -32,16 +32,38 @@ Work = Callable[..., tuple[T, bytes]]
 _LIGHT_BYTES, _TRIVIAL_BYTES = 512 << 10, 2 << 10
 # A key uses one at a time, so others are free for the other keys.
 _CHILDREN = 3
+_LONGEST_REST = 2.0
 _MOST_FILES = 2
 _SLICE = 512 << 10
 _SIZES = struct.Struct("!QQ")
 
 
+class _Turns:
+    """A key has one body worked on at a time, and then rests for as long as that took.
+
+    So its bodies, however many, take half of a core at most.
+    """
+
+    def __init__(self) -> None:
+        self._queues: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
+        self._rested_at: dict[str, float] = {}
+
+    @contextmanager
+    def of(self, owner: str) -> Iterator[None]:
+        with self._queues[owner]:
+            if (rest := self._rested_at.get(owner, 0) - time.monotonic()) > 0:
+                time.sleep(rest)
+            began = time.monotonic()
+            try:
+                yield
+            finally:
+                now = time.monotonic()
+                self._rested_at[owner] = now + min(now - began, _LONGEST_REST)
+
+
 class Offload:
     def __init__(self) -> None:
-        self._light_turns: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
-        self._heavy_turns: defaultdict[str, FairSemaphore] = defaultdict(lambda: FairSemaphore(1))
-        self._rested_at: dict[str, float] = {}
+        self._light_turns, self._heavy_turns = _Turns(), _Turns()
         self._children: queue.LifoQueue[_BodyProcess] = queue.LifoQueue()
         for _ in range(_CHILDREN):
             self._children.put(_BodyProcess())
@@ -51,23 +73,16 @@ class Offload:
     ) -> tuple[T, bytes]:
         if len(raw) <= _TRIVIAL_BYTES:
             return work(raw, *args)
-        with self._light_turns[owner]:
-            # A key rests for as long as its last body took, so many light ones do not add up to a heavy one.
-            if (rest := self._rested_at.get(owner, 0) - time.monotonic()) > 0:
-                time.sleep(rest)
-            began = time.monotonic()
-            try:
-                if len(raw) <= light_bytes and is_simple(raw):
-                    return work(raw, *args)
-            finally:
-                self._rested_at[owner] = 2 * time.monotonic() - began
+        with self._light_turns.of(owner):
+            if len(raw) <= light_bytes and is_simple(raw):
+                return work(raw, *args)
         return self.run_in_child(owner, work, raw, *args)
 
     def run_in_child(
         self, owner: str, work: Work[T], raw: bytes, *args: Any, files: Sequence[IO[bytes]] = ()
     ) -> tuple[T, bytes]:
         """`work` gets the open `files` after its other arguments, each at its start."""
-        with self._heavy_turns[owner]:
+        with self._heavy_turns.of(owner):
             child = self._children.get()
             try:
                 return child.run((work, args), raw, [file.fileno() for file in files])
