@@ -134,9 +134,12 @@ def check_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
 
 
 def answers_a_cheap_request(node: LocalNode, model: str, endpoint: str) -> bool:
-    with gevent.Timeout(_TIMEOUT, False):
-        return _ask_engine(node, model, endpoint).verdict == "works"
-    return False
+    asking = gevent.spawn(_ask_engine, node, model, endpoint)
+    try:
+        asking.join(_TIMEOUT)
+        return asking.value == CheckResult("works")
+    finally:
+        asking.kill(block=False)
 
 
 def _ask_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
