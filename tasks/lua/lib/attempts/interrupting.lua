@@ -13,7 +13,6 @@ local interrupting = {}
 
 -- A job that was turned away is still waiting, so its wait does not start afresh.
 local TURNED_AWAY = {busy = true, out_of_quota = true, unreachable = true}
-local PAUSE_STEP, LONGEST_PAUSE = 250, 5000
 
 -- `cause` is {outcome, detail, error?}, and `node_id` the node at fault, or the one that hands the job back.
 function interrupting.interrupt(ctx, job, cause, node_id, reporter)
@@ -40,19 +39,17 @@ function interrupting.preempt(ctx, job, detail)
   interrupting.interrupt(ctx, job, {outcome = 'preempted', detail = detail}, job.attempt.node)
 end
 
-local function times_refused(job, node)
-  local times = 0
+local function has_refused(node, job)
   for _, attempt in ipairs(job.attempts or {}) do
-    if attempt.outcome == 'busy' and (attempt.node == node.id or attempt.prefill == node.id) then times = times + 1 end
+    if attempt.outcome == 'busy' and (attempt.node == node.id or attempt.prefill == node.id) then return true end
   end
-  return times
 end
 
 -- A node reports that it could not finish its leg.
 function interrupting.hand_back(ctx, job, node, cause)
   local outcome, attempt, at_fault = cause.outcome, job.attempt, node.id
-  local refusals, same_node = outcome == 'busy' and times_refused(job, node), job.avoid == node.id
-  if refusals == 0 then
+  local refused_again, same_node = outcome == 'busy' and has_refused(node, job), job.avoid == node.id
+  if outcome == 'busy' and not refused_again then
     breaker.back_off(ctx, node, job.owner, cause.pause)
   elseif outcome == 'out_of_quota' then
     breaker.rest(ctx, node, cause.detail)
@@ -64,9 +61,9 @@ function interrupting.hand_back(ctx, job, node, cause)
     at_fault = attempt.prefill
   end
   interrupting.interrupt(ctx, job, cause, at_fault, node.id)
-  if not refusals or refusals == 0 then return end
-  -- The same job refused again says nothing new of the node, so only the job waits, and longer each time.
-  job.avoid_until = ctx.now + math.max(cause.pause, math.min(refusals * PAUSE_STEP, LONGEST_PAUSE))
+  if not refused_again then return end
+  -- The same job refused again says nothing new of the node, so only the job waits.
+  job.avoid_until = ctx.now + cause.pause
   -- If it has been to another node in between, it would only go back and forth.
   if not same_node then job.held_until = job.avoid_until end
 end
