@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import multiprocessing
-import os
 import random
 import socket
 import statistics
@@ -22,6 +21,7 @@ from app.intake.steering import STEERING
 from bench import load
 from bench.systems import Inferq, running
 from tasks.queue import jobs, stats
+from tasks.runtime.pacing import lower_priority
 from tests.cluster import chat_body
 from tests.sim import Sim
 from tests.support import until
@@ -133,7 +133,7 @@ def _small_buffer(address):
 
 
 def make_noise(name, url, key, seconds, results):
-    os.nice(10)  # a real neighbour has a machine of its own
+    lower_priority()  # a real neighbour has a machine of its own
 
     async def run():
         connector = aiohttp.TCPConnector(limit=0, socket_factory=_small_buffer)

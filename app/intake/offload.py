@@ -5,7 +5,6 @@ goes to a child process, which runs this module at a low priority and ends when 
 """
 
 import io
-import os
 import pickle
 import queue
 import signal
@@ -22,7 +21,7 @@ from app.intake.bodies import is_simple
 from tasks.redis.fair_semaphore import FairSemaphore
 from tasks.runtime.children import python_command
 from tasks.runtime.errors import Refusal
-from tasks.runtime.pacing import Pacer, paced
+from tasks.runtime.pacing import Pacer, lower_priority, paced
 
 T = TypeVar("T")
 # A function of a module. It takes a body and other arguments, and returns something small and a body.
@@ -171,7 +170,7 @@ def main() -> None:
     # A signal to the whole group leaves the gateway time to finish its requests.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    os.nice(10)
+    lower_priority()
     with socket.socket(fileno=0) as channel, suppress(EOFError, ConnectionError):
         channel.setblocking(True)
         while True:

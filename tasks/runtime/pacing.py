@@ -1,18 +1,31 @@
-"""Keeps a large transfer from taking a whole core, which the other requests would have to wait for."""
+"""Keeps work on a large value from taking a whole core, which the other requests would have to wait for."""
 
+import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 # Ordinary prompts, images included, move at full speed.
 _FREE_BYTES = 4 << 20
 _STEP = 512 << 10
 # Past that, a transfer rests so many times as long as it has worked.
 _TIMES_THE_WORK, _LONGEST_REST = 3, 0.02
+_NICE = 10
 
 
 def let_others_run() -> None:
     """Unlike a sleep of 0, this has gevent look at its sockets."""
     time.sleep(1e-6)
+
+
+def lower_priority() -> None:
+    """Has this process give way to the others on its machine."""
+    os.nice(_NICE)
+    # Linux may first share the CPU equally between sessions, and then only a session's own niceness counts.
+    with suppress(OSError):
+        os.setsid()
+        Path("/proc/self/autogroup").write_text(str(_NICE))
 
 
 class Pacer:

@@ -1,4 +1,7 @@
 import itertools
+import os
+import subprocess
+import sys
 from unittest import mock
 
 from tasks.runtime.pacing import paced
@@ -18,3 +21,12 @@ def test_a_small_value_moves_without_a_pause():
 
 def test_only_what_is_beyond_an_ordinary_prompt_is_slowed():
     assert rests_while_moving(bytes(5 << 20)) == [0] * 8 + [0.003] * 2
+
+
+def test_a_process_of_low_priority_has_a_session_of_its_own():
+    code = (
+        "import os; from tasks.runtime.pacing import lower_priority; lower_priority();"
+        "print(os.nice(0), os.getsid(0) == os.getpid())"
+    )
+    nice, alone = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert (int(nice), alone) == (min(os.nice(0) + 10, 19), "True")
