@@ -87,21 +87,24 @@ def test_an_answer_that_outgrows_its_reserve_counts_while_it_runs(rig, server):
 
 def fill_with_ended_jobs(rig):
     rig.node("a")
-    for job in fill(rig, text="x" * 50_000)[0]:
+    accepted, _ = fill(rig, text="x" * 50_000)
+    for job in accepted:
         jobs.cancel(rig.store, job)
+    return accepted
 
 
 def test_stored_results_count(rig):
-    fill_with_ended_jobs(rig)
-    assert len(fill(rig, text="x" * 50_000)[0]) < 10
+    ended = fill_with_ended_jobs(rig)
+    assert len(fill(rig, text="x" * 50_000)[0]) < len(ended) / 2
 
 
-def test_stored_results_make_room_when_they_expire(rig, server):
+def test_stored_results_make_room_when_they_expire(rig):
     rig.configure(job_retention=1)
-    fill_with_ended_jobs(rig)
-    until(lambda: not rig.redis.exists(rig.store.key("kept")) and used(server) < MAXMEMORY / 2)
+    ended = fill_with_ended_jobs(rig)
+    # Asking for an expired key has Redis free it at once.
+    until(lambda: not rig.redis.exists(rig.store.key("kept"), *(rig.store.key("body", job) for job in ended)))
     rig.configure()
-    assert len(fill(rig, text="x" * 50_000)[0]) > 20
+    assert len(fill(rig, text="x" * 50_000)[0]) > len(ended) / 2
 
 
 def test_summaries_give_way_to_new_work(rig, server):
