@@ -22,6 +22,8 @@ LAST_EVENTS = frozenset({"message_stop", "response.completed", "response.incompl
 EngineKind = Literal["vllm", "sglang", "llamacpp", "ollama", "openai"]
 Role = Literal["mixed", "prefill", "decode"]
 Json = dict[str, Any]
+# How an attempt continues an answer: from its token ids, from its text, or by reasoning anew.
+Way = Literal["ids", "text", "rethink"]
 # Signs of life, which an adapter asks for and takes out again.
 # "prompt": more of the prompt is computed.
 # "token":  a token was made, and every one will be reported, also those that the engine holds back.
@@ -147,11 +149,29 @@ class EngineLoad:
 
 @dataclass(frozen=True)
 class Resume:
-    """The answer so far, of a single choice that holds plain text only."""
+    """One choice so far, as its client has seen it: perhaps reasoning, and then perhaps content."""
 
-    text: str
+    text: str  # the content
     tokens: int
-    token_ids: list[int] | None  # None if a chunk came without its ids, or the engine continues from text
+    token_ids: list[int] | None  # None if a chunk came without its ids
+    reasoning: str = ""
+    reasoning_field: str = "reasoning_content"  # under which the engine sent it
+
+    @property
+    def last_part(self) -> str:
+        """The text that the next token extends."""
+        return self.text or self.reasoning
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """A proved way to the rest of an answer. `run` gets this body and the same `Resume`."""
+
+    way: Literal["ids", "text"]
+    body: Json
+    # The engine takes the tokens so far for its own answer: it holds limits, stop strings, a grammar and
+    # usage across the seam. Otherwise it takes them for prompt, and the worker does all that.
+    exact: bool = False
 
 
 @dataclass(frozen=True)
@@ -179,10 +199,6 @@ class Call:
     salt: str | None = None  # calls may share the engine's prefix cache only if they have the same
     asked: Json | None = None  # the body as the client sent it, to tell what inferq has added
 
-    @property
-    def text_so_far(self) -> str:
-        return self.resume.text if self.resume else ""
-
 
 @dataclass(slots=True)
 class Output:
@@ -198,12 +214,6 @@ class Output:
 
 
 Outputs = Generator[Output, None, None]
-
-# "tokens": the engine gets the original body, and itself honours max_tokens, stop strings and usage
-#           as if it had never been interrupted.
-# "text":   the worker lowers the body's token limits, watches stop strings at the seam and mends usage.
-#           The adapter only appends `Resume.text` to the prompt, and yields new text alone.
-Continuation = Literal["tokens", "text"]
 
 
 class Engine(Protocol):
@@ -223,7 +233,13 @@ class Engine(Protocol):
         """Empty the prefix cache, or raise EngineError with the reason."""
 
     def continuation(self, call: Call) -> Continuation | None:
-        """How `run` would carry on from `call.resume`; None if it cannot."""
+        """How to go on from exactly `call.resume`; None unless that is proved, or stated by a label.
+
+        It may ask the engine. Both legs of a split job call it, and must come to the same body.
+        """
+
+    def default_limit(self, call: Call) -> int | None:
+        """The most tokens that the engine writes for a body without a limit, if less than its context."""
 
     def run(self, call: Call) -> Outputs:
         """Run a whole job, or with `call.leg` its decode leg, which yields the answer from its first token.

@@ -54,9 +54,7 @@ class WorkerSettings:
     stall_timeout: float | None = setting(
         None, "Seconds an engine may take between tokens; by default 60, and more while it works.", least=0.01
     )
-    hold_tool_calls: bool = setting(
-        False, "Send a tool call only when whole, so that it survives a takeover."
-    )
+    hold_tool_calls: bool = setting(True, "Send a tool call only when whole, so that it survives a takeover.")
     max_answer: int | None = setting(
         None, "Most bytes in one job's event log; by default 64 MiB, or 256 MiB of embeddings.", least=1024
     )

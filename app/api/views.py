@@ -65,6 +65,7 @@ class AttemptView(Struct):
     outcome: str | None
     cause: str | None
     restarted: bool
+    way: str | None
     prefill: PrefillView | UnsetType = UNSET
 
 
@@ -133,6 +134,7 @@ def _attempt_view(attempt: Attempt) -> AttemptView:
         outcome=attempt.outcome,
         cause=attempt.detail,
         restarted=attempt.restarted,
+        way=attempt.way,
     )
     if attempt.prefill:
         view.prefill = PrefillView(

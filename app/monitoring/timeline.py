@@ -20,6 +20,13 @@ OUTCOMES = {
     "unclaimed": "The node never took the job up.",
     "drained": "The node was drained.",
     "preempted": "It gave its slot to a more urgent job.",
+    "misfit": "What it wrote did not fit the answer so far, and was dropped.",
+    "next_choice": "It finished one choice, and others were left.",
+}
+WAYS = {
+    "ids": "carried the answer on from its token ids",
+    "text": "carried the answer on from its text",
+    "rethink": "carried the answer on by thinking again (rethink)",
 }
 
 
@@ -82,7 +89,7 @@ def _notes(job: Job, attempt: Attempt, earlier: Attempt | None) -> Iterator[str]
         how = (
             "started the answer over"
             if attempt.restarted
-            else "carried the answer on"
+            else WAYS.get(attempt.way or "", "carried the answer on")
             if begun
             else "began afresh"
         )

@@ -4,7 +4,7 @@ An entry is one line: its kind, a checksum of eight hex digits, a note, a space 
 every entry so far, so a gateway can tell whether a log still begins with what it has sent.
 
   c  a chunk of a chat or text completion, without its id, object, created and model, which the gateway adds.
-     The note is its token ids ("=1,2"), or their count.
+     The note is a `ChunkNote`.
   u  the chunk that holds the usage, likewise; always the last
   n  an event of /v1/responses or /v1/messages; the note is its name
   w  the whole answer
@@ -31,6 +31,8 @@ START = b"00000000"
 ENDED = -1
 _BLOCK_BYTES = 128 << 10
 
+_decode = msgspec.json.Decoder(Json).decode
+
 
 class Entry(NamedTuple):
     kind: bytes
@@ -38,7 +40,29 @@ class Entry(NamedTuple):
     data: bytes
 
     def json(self) -> Json:
-        return msgspec.json.decode(self.data, type=Json)
+        return _decode(self.data)
+
+
+class ChunkNote(NamedTuple):
+    """What a takeover must know of a chunk: "=1,2" (its ids) or "2" (their count), then ";p40" and ";r"."""
+
+    tokens: int = 0
+    ids: list[int] | None = None
+    prompt_tokens: int | None = None  # of its choice's prompt
+    rethink: bool = False  # it is the break before reasoning that begins again
+
+    def __bytes__(self) -> bytes:
+        note = b"=" + b",".join(b"%d" % each for each in self.ids) if self.ids else b"%d" % self.tokens
+        if self.prompt_tokens:
+            note += b";p%d" % self.prompt_tokens
+        return note + b";r" if self.rethink else note
+
+    @staticmethod
+    def read(note: bytes) -> "ChunkNote":
+        tokens, *more = note.split(b";")
+        ids = [int(each) for each in tokens[1:].split(b",")] if tokens.startswith(b"=") else None
+        prompt = next((int(each[1:]) for each in more if each.startswith(b"p")), None) if more else None
+        return ChunkNote(len(ids) if ids else int(tokens), ids, prompt, b"r" in more)
 
 
 class Large(msgspec.Struct):

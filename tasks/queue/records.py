@@ -61,6 +61,7 @@ class Attempt(Record):
     sheltered: bool = False  # a batch's turn, which is not preempted
     first_token: int | None = None
     restarted: bool = False  # it started the answer over
+    way: str | None = None  # in which it continued the answer: ids, text or rethink
     prefill: str | None = None
     prefill_name: str | None = None
     protocol: str | None = None
@@ -68,7 +69,7 @@ class Attempt(Record):
     handoff: str | None = None
     ended: int | None = None
     # The job's last status, or why it was interrupted: node_lost, engine_died, engine_error, stalled,
-    # unreachable, busy, out_of_quota, unclaimed, unplaced, drained or preempted.
+    # unreachable, busy, out_of_quota, unclaimed, unplaced, drained, preempted, misfit or next_choice.
     outcome: str | None = None
     detail: str | None = None
     culprit: str | None = None  # the prefill node's name, if that leg was the cause
@@ -153,9 +154,10 @@ class Job(Record, kw_only=True):
     faults_in_row: int = 0  # since its last progress
     strikes: list[Strike] = []  # likewise
     suspect: bool = False  # it may be what kills nodes, and is on its last attempt
+    misfits: int = 0  # rests that did not fit its answer, since its last progress
     reached: int = 0  # its log's length when an attempt last made progress
     repeats: bool = False  # its answer has started over
-    not_resumable: bool = False  # no other attempt could continue its answer
+    not_resumable: bool = False  # a preemption might end its answer
     weights: str | None = None  # that wrote its log
     pieces: dict[str, int] = {}  # an attempt's token -> how many pieces of large entries it wrote
     first_token: int | None = None

@@ -1,5 +1,6 @@
 """What a worker tells scripts about its attempts and its nodes."""
 
+from tasks.engine import Way
 from tasks.queue.records import Failure, Record, Usage
 
 # In place of a log's length, in the result of report.lua.
@@ -22,8 +23,9 @@ class Report(Record):
     count: int
     first_ago: int | None = None  # milliseconds since the attempt's first token
     prompt_tokens: int | None = None
-    not_resumable: bool = False  # no other attempt could continue this answer
+    not_resumable: bool = False  # a preemption might end the answer
     restarted: bool = False  # the attempt emptied the log
+    way: Way | None = None
     pieces: int = 0  # with stubs among its entries: how many pieces the attempt has written
     ending: Ending | None = None
 

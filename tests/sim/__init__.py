@@ -17,6 +17,12 @@ Answers
     A prompt has one token a word. Unknown fields of the body come back under `echo`.
     With `tools` it calls the first one with {"text": answer}, unless the last message is a tool's result.
 
+Answers with parts (parts.py)
+    A chat answer has parts with the option `reasoning`, with a JSON `response_format`, or if its script has
+    "reasoning" (a number of tokens), "calls" (how many) or "pieces" (the text's tokens). It then ends by
+    itself, and `seed` picks its variant. "preface" puts words before the calls. "unguided" says what the rest
+    of JSON does without its grammar: "rambles" on after it, or "strays" from the schema unless "takes_hints".
+
 The gate
     sim.hold(after=3)                               # new requests stop after 3 tokens
     until(lambda: sim.stats()["held"] == 1)

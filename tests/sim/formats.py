@@ -58,7 +58,7 @@ class Format:
         self.texts = {choice: [] for choice in range(choices)}
         return self.job
 
-    def conversation(self, messages, answered, continued=False):
+    def conversation(self, messages, answered, begun=""):
         """A request with tools calls the first one, unless it ends with a tool's result."""
         if not isinstance(messages, list) or not messages or not all(isinstance(m, dict) for m in messages):
             raise Refuse(400, "messages must be a list of objects, and not empty.")
@@ -72,8 +72,7 @@ class Format:
             first = self.body["tools"][0]
             self.tool = first.get("function", first)["name"]
         said = [plain(message) for message in messages]
-        begun = said.pop() if continued and len(said) > 1 else ""
-        return " ".join(said) + begun, said[-1] + begun
+        return " ".join([*said, begun]), said[-1] + begun
 
     def text(self, choice=0):
         return "".join(self.texts[choice])
@@ -147,12 +146,8 @@ class Chat(Completions):
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def read(self):
-        messages = self.body.get("messages")
-        last = messages[-1] if isinstance(messages, list) and messages else None
-        begun = (
-            isinstance(last, dict) and last.get("role") == "assistant" and self.engine.continues(self.body)
-        )
-        return self.conversation(messages, lambda message: message.get("role") == "tool", begun)
+        messages, self.begun = self.engine.conversation(self.body)
+        return self.conversation(messages, lambda message: message.get("role") == "tool", self.begun)
 
     def delta(self, index, delta, finish=None):
         logprobs = self.logprobs([delta.get("content")])

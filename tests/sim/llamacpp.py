@@ -15,7 +15,7 @@ class LlamaCpp(OpenAI):
             "GET /health": lambda request: self.health(request, {"status": "ok"}),
             "GET /props": self.props,
             "GET /metrics": self.metrics,
-            "POST /apply-template": lambda request: {"prompt": plain(request.json()["messages"])},
+            "POST /apply-template": lambda request: {"prompt": self.render(request.json())},
         }
 
     def cards(self):

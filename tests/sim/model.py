@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from tests.sim import text
 from tests.sim.http import Refuse
+from tests.sim.parts import Token
 
 HISTORY = 2000
 CHECK_PROMPT = "Are you there?"  # as in workers/nodes/checks.py
@@ -42,6 +43,8 @@ class Job:
     uses_cache: bool = True
     cached: int = 0
     prefilled: bool = False  # its prompt was computed elsewhere
+    plans: dict | None = None  # each choice's tokens, for an answer with parts
+    continues: bool = False  # such an answer had begun
     finish: dict = field(default_factory=dict)  # by choice
 
 
@@ -109,7 +112,7 @@ class Model:
             job.fault = next((fault for fault in self.faults if fault.get("times") is None), None)
             return
         own = job.script
-        fresh = own.get("always") or not text.split(job.subject)[1]
+        fresh = own.get("always") or not (job.continues or text.split(job.subject)[1])
         if fresh and own.get("on", self.options.name) == self.options.name:
             job.fault = own if "fault" in own else None
             job.gate = (own["hold"], self.opened) if "hold" in own else None
@@ -182,8 +185,10 @@ class Model:
 
     async def generate(self, job):
         """Yield (choice, text) for each token, and leave each choice's finish in `job.finish`."""
-        prompt, start, skip = text.split(job.subject)
+        prompt, start, skip = ("", 0, 0) if job.plans else text.split(job.subject)
         length = job.script.get("length", self.options.length if job.limit is None else None)
+        length = len(job.plans[0]) if job.plans else length
+        job.limit = job.limit or self.options.default_limit or None
         delay = job.script.get("token_delay", self.options.token_delay)
         seeds = {choice: text.seed_of(prompt, choice) for choice in range(job.choices)}
         unsent = dict.fromkeys(seeds, "")
@@ -201,10 +206,12 @@ class Model:
                 await asyncio.sleep(0)
             sent += 1
             for choice, seed in list(seeds.items()):
-                piece = text.token_at(seed, start + sent - 1)[skip:]
-                if job.stop:
+                token = job.plans and job.plans[choice][sent - 1]
+                piece = token or text.token_at(seed, start + sent - 1)[skip:]
+                if job.stop and not (token and token.kind != "content"):
                     last = sent == job.limit or start + sent == length
                     piece, unsent[choice], stopped = _cut(unsent[choice] + piece, job.stop, last)
+                    piece = Token(piece, "content") if token else piece
                     if stopped:
                         job.finish[choice] = "stop"
                         del seeds[choice]

@@ -20,6 +20,9 @@ class Options:
     refusal: str = "Extra inputs are not permitted: {field}"
     finishes: int = 1  # 0: a stream names no finish reason
     streams_tools: int = 1  # 0: in a stream, a tool call comes as text
+    reasoning: int = 0  # tokens of it, at the start of every chat answer
+    template: str = "open"  # what it does with a last assistant message: open, trims, closes or refuses
+    default_limit: int = 0  # the most tokens for a request that names no limit
     hybrid: int = 0  # vllm: its blocks hold a quarter of the tokens that their size suggests
     dimensions: int = 8  # of an embedding
 

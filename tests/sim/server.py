@@ -5,9 +5,11 @@ import inspect
 import os
 
 from tests.sim.agents import Messages, Responses
-from tests.sim.formats import Chat, Completions, Embeddings
+from tests.sim.formats import Chat, Completions, Embeddings, plain
 from tests.sim.http import Refuse
 from tests.sim.model import Break, Model
+from tests.sim.parted_chat import PartedChat, has_parts
+from tests.sim.parts import CLOSE, OPEN
 
 ROUTES = {
     "chat": "/v1/chat/completions",
@@ -28,6 +30,7 @@ class OpenAI:
 
     owner = "sim"
     first_content = ""
+    reasoning_field = "reasoning_content"
     served = tuple(ROUTES)
     busy = (429, "The queue is full.")
 
@@ -69,7 +72,8 @@ class OpenAI:
         return answer
 
     def form(self, path, body):
-        return FORMATS[path](self, body)
+        parted = path == ROUTES["chat"] and has_parts(self, body)
+        return (PartedChat if parted else FORMATS[path])(self, body)
 
     def error(self, status, message):
         kind = ERROR_TYPES.get(status, "server_error" if status >= 500 else "invalid_request_error")
@@ -81,6 +85,28 @@ class OpenAI:
     def continues(self, body):
         """Whether a last assistant message is carried on, rather than taken as a finished turn."""
         return bool(body.get("continue_final_message"))
+
+    def conversation(self, body):
+        """The messages of a chat, and the model's raw text with which its prompt ends."""
+        messages, template = body.get("messages"), self.options.template
+        *earlier, last = messages if isinstance(messages, list) and messages else [None]
+        if not (earlier and isinstance(last, dict) and last.get("role") == "assistant"):
+            return messages, ""
+        if not self.continues(body) or template == "closes":
+            return [*messages, {"role": "markup", "content": "<end>"}], ""
+        if template == "refuses":
+            raise Refuse(400, "This template does not support continue_final_message.")
+        begun = self.begun(last)
+        return earlier, begun.rstrip() if template == "trims" else begun
+
+    def begun(self, message):
+        """An open last message as the template writes it. Most close its reasoning, whatever follows."""
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
+        return (f"{OPEN}{reasoning}{CLOSE}" if reasoning else "") + plain(message)
+
+    def render(self, body):
+        messages, begun = self.conversation(body)
+        return "".join(f"<{each['role']}>{plain(each)}" for each in messages) + f"<assistant>{begun}"
 
     def check(self, form):
         for field in self.options.refuses.split(","):

@@ -12,6 +12,7 @@ import redis
 from gevent.event import AsyncResult
 
 from tasks.engine import (
+    CHAT,
     COMPLETIONS,
     EMBEDDINGS,
     Busy,
@@ -20,6 +21,7 @@ from tasks.engine import (
     Fault,
     Json,
     Leg,
+    Outputs,
     PaymentRequired,
     Unreachable,
 )
@@ -29,15 +31,17 @@ from tasks.queue.records import Job
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
-from workers.attempts.calls import CannotContinue, continued, engine_body
+from workers.attempts.choices import Shown, shown_by
 from workers.attempts.claims import Claims
 from workers.attempts.endings import ending_for, failed
+from workers.attempts.engine_body import engine_body
 from workers.attempts.liveness import USAGE_WAIT, Liveness
 from workers.attempts.model_check import ModelGone, ending_without_model, outputs_of
-from workers.attempts.progress import is_spent
 from workers.attempts.reporter import Outbox, Reporter
+from workers.attempts.seam import Misfit, fitted
 from workers.attempts.transcript import TooLong, Transcript
 from workers.attempts.watchdog import Stalled, Stopped, Watchdog
+from workers.attempts.ways import CannotContinue, Past, Rest, can_continue_text, find_rest, fingerprint
 from workers.nodes.checks import answers_a_cheap_request
 from workers.nodes.node import LocalNode
 from workers.settings import MAX_ANSWER, MAX_EMBEDDINGS, WorkerSettings
@@ -69,6 +73,7 @@ class AttemptRunner:
         self._watchdog = Watchdog(min(self._settings.stall_timeout or USAGE_WAIT, USAGE_WAIT))
         self._liveness: Liveness | None = None
         self._handoff: AsyncResult[str] = AsyncResult()
+        self._asks: str | None = None  # the fingerprint of the rest that it asks for
 
     def abort(self) -> None:
         """Redis says that the attempt is over."""
@@ -118,52 +123,95 @@ class AttemptRunner:
         outbox.written = len(lines)
         if raw_body is None:
             return failed(500, "body_lost", "Redis lost the request's body. Is it set to evict keys?")
-        body = parse_body(raw_body, [] if lines or node.reads_prompts else job.bulk)
+        unread = not (lines or node.reads_prompts or (job.priority == "batch" and job.client_has_output))
+        body = parse_body(raw_body, job.bulk if unread else [])
         sent = engine_body(job, body, node.engine_model(job.model), node.info.labels)
         leg, headers = self._leg(job), job.headers or {}
         call = Call(self.token, job.endpoint, sent, headers, node.rank, leg=leg, salt=job.salt, asked=body)
-        same_weights, obstacle = job.weights == node.spec.weights_of(job.model), None
-        try:
-            call = continued(call, node.engine, lines, same_weights=same_weights) if lines else call
-        except CannotContinue as error:
-            obstacle = str(error)
         # A job knows only the longest of several prompts.
         several = job.endpoint in (COMPLETIONS, EMBEDDINGS)
         prompt = max(job.prompt_tokens, len(raw_body) // BYTES_A_TOKEN if several else 0)
-        prompt += call.resume.tokens if call.resume else 0
+        try:
+            rest = self._find_rest(job, call, prompt, lines) if lines else None
+        except CannotContinue as obstacle:
+            if node.spec.role == "prefill":
+                self._hand_off({"asked": "nothing"})
+                return None
+            text = f"The answer was interrupted, and part of it has been sent: {obstacle}."
+            return failed(502, "answer_interrupted", text)
+        self._asks = fingerprint(rest)
+        left = rest.call if rest else call
+        prompt += left.resume.tokens if left and left.resume else 0
         if node.spec.role == "prefill":
-            self._prefill(call, prompt)
+            self._hand_off(self._prefill(left, prompt) if left else {"asked": "nothing"})
             return None
-        if obstacle:
-            if not self._script("restart", bool):
-                text = f"The answer was interrupted, and part of it has been sent: {obstacle}."
-                return failed(502, "answer_interrupted", text)
-            lines, outbox.written, outbox.restarted = [], 0, True
 
         most_bytes = self._settings.max_answer or (
             MAX_EMBEDDINGS if job.endpoint == EMBEDDINGS else MAX_ANSWER
         )
-        transcript = outbox.transcript = Transcript(
-            job, body, lines, hold_tools=self._settings.hold_tool_calls, most_bytes=most_bytes
+        transcript = Transcript(
+            job, body, lines if rest else [], hold_tools=self._settings.hold_tool_calls, most_bytes=most_bytes
         )
-        outbox.watched = job.client_has_output or job.kind == "job"
-        if call.resume:
-            transcript.carry_on(call.resume)
-        if call.resume and is_spent(body, call.resume):
-            transcript.end_with("length")
-        else:
-            self._generate(job, call, prompt, transcript)
-            node.activity.reasons |= transcript.hid_reasoning
-        return Ending(outcome="completed", usage=transcript.close())
+        if job.priority == "batch":
+            outbox.resumable = self._resumable_parts(job, call, prompt)
+        outbox.transcript, outbox.watched = transcript, job.client_has_output or job.kind == "job"
+        if rest:
+            outbox.way = rest.way
+            transcript.carry_on(rest)
+        if left:
+            self._generate(job, left, rest, prompt, transcript)
+        usage = transcript.close()
+        node.activity.reasons |= transcript.hid_reasoning
+        return (
+            Ending(outcome="next_choice")
+            if rest and rest.more_choices
+            else Ending(outcome="completed", usage=usage)
+        )
 
-    def _generate(self, job: Job, call: Call, prompt_tokens: int, transcript: Transcript) -> None:
+    def _find_rest(self, job: Job, call: Call, prompt_tokens: int, lines: list[bytes]) -> Rest | None:
+        """None if the answer starts over."""
+        node = self._node
+        past = Past(job.client_has_output, job.weights == node.spec.weights_of(job.model), job.misfits)
+        limit = int(node.info.labels.get("default_max_tokens", 0))
+        try:
+            return self._ask(lambda: find_rest(call, node.engine, lines, past, limit), call, prompt_tokens)
+        except CannotContinue:
+            if past.seen:
+                raise
+        if node.spec.role == "prefill":
+            return None
+        if self._script("restart", bool):
+            self._outbox.written, self._outbox.restarted = 0, True
+            return None
+        # A client has begun to read since the claim.
+        return self._find_rest(
+            msgspec.structs.replace(job, client_has_output=True), call, prompt_tokens, lines
+        )
+
+    def _resumable_parts(self, job: Job, call: Call, prompt_tokens: int) -> set[Shown]:
+        """What a client may have seen of this job, if it is to be preempted."""
+        asks = job.client_has_output and call.endpoint in (CHAT, COMPLETIONS)
+        if asks and self._ask(lambda: can_continue_text(call, self._node.engine), call, prompt_tokens):
+            return {"reasoning", "content"}
+        return {"reasoning"}
+
+    def _ask(self, question: Callable[[], T], call: Call, prompt_tokens: int) -> T:
+        """Of the engine, under the deadline for a first token."""
+        liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, generates=False)
+        return self._watch(question, liveness)
+
+    def _generate(
+        self, job: Job, call: Call, rest: Rest | None, prompt_tokens: int, transcript: Transcript
+    ) -> None:
         """Returns only with a finished answer."""
         was_silent = any(each.outcome == "stalled" and not each.first_token for each in job.attempts)
         liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, was_silent=was_silent)
+        outputs = outputs_of(self._node, job.model, call)
+        if call.leg and (rest or self._outbox.restarted):
+            outputs = self._after_handoff(outputs)
+        outputs = fitted(outputs, rest) if rest else outputs
         try:
-            self._watch(
-                lambda: self._stream(job.model, call, transcript, liveness), liveness, decodes=bool(call.leg)
-            )
+            self._watch(lambda: self._stream(outputs, transcript, liveness), liveness, decodes=bool(call.leg))
         except (EngineError, Stalled, Stopped):
             if not transcript.finished(clean_end=False):
                 raise
@@ -186,18 +234,16 @@ class AttemptRunner:
         finally:
             self._node.activity.calls.remove(liveness)
 
-    def _stream(self, model: str, call: Call, transcript: Transcript, liveness: Liveness) -> None:
+    def _stream(self, outputs: Outputs, transcript: Transcript, liveness: Liveness) -> None:
         outbox, node = self._outbox, self._node
-        with closing(outputs_of(node, model, call)) as outputs:
+        with closing(outputs):
             for output in outputs:
                 if output.sign:
                     liveness.sign(output.sign)
                     if output.sign != "whole":
                         node.progress_at = time.monotonic()
-                    if not output.data:
-                        continue
                 transcript.take(output)
-                if not transcript.started:
+                if not (output.data and transcript.started):
                     continue
                 now = time.monotonic()
                 first = outbox.first_token is None
@@ -206,17 +252,17 @@ class AttemptRunner:
                 if not transcript.idled:
                     node.progress_at = now
                     liveness.token(finished=transcript.finished(clean_end=False))
-                if transcript.stopped:
-                    return
                 if len(transcript.lines) > outbox.written:
                     self._services.reporter.post(outbox, urgent=first and outbox.watched)
 
-    def _prefill(self, call: Call, prompt_tokens: int) -> None:
-        liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, generates=False)
-        result = self._watch(lambda: self._node.engine.prefill(call), liveness)
+    def _prefill(self, call: Call, prompt_tokens: int) -> Json:
+        result = self._ask(lambda: self._node.engine.prefill(call), call, prompt_tokens)
         self._node.progress_at = time.monotonic()
+        return result | {"asked": self._asks} if self._asks else result
+
+    def _hand_off(self, result: Json) -> None:
         tokens = result.get("prompt_tokens")
-        exact = tokens if type(tokens) is int and tokens > 0 and not call.resume else None
+        exact = tokens if type(tokens) is int and tokens > 0 and not self._asks else None
         self._script("hand_off", bool, handoff=msgspec.json.encode(result).decode(), prompt_tokens=exact)
 
     def _leg(self, job: Job) -> Leg | None:
@@ -239,7 +285,21 @@ class AttemptRunner:
         while (handoff := self._handoff.wait(_ASK_FOR_HANDOFF)) is None:
             # The message may be lost. This greenlet may be killed, so another does the asking.
             self._note_handoff(gevent.spawn(self._script, "claim", Job | None).get())
-        return msgspec.json.decode(handoff, type=Json)
+        result = msgspec.json.decode(handoff, type=Json)
+        if result.pop("asked", None) != self._asks:
+            raise Misfit("the prefill node computed another prompt for the rest")
+        return result
+
+    def _after_handoff(self, outputs: Outputs) -> Outputs:
+        """Each leg finds its own way to the rest. Nothing is taken until they are known to agree."""
+        with closing(outputs):
+            for output in outputs:
+                if any(map(shown_by, output.data.get("choices") or ())) or output.whole:
+                    self._await_handoff()
+                    yield output
+                    break
+                yield output
+            yield from outputs
 
     def _ending_for(self, error: Exception) -> Ending:
         if isinstance(error, Stopped):
@@ -250,7 +310,7 @@ class AttemptRunner:
             return Ending(outcome="stalled", detail=f"the engine stalled {phase}")
         if isinstance(error, Unreachable):
             self._node.suspect_engine()
-        elif not isinstance(error, EngineError | TooLong):
+        elif not isinstance(error, EngineError | TooLong | Misfit):
             log.error("attempt.crashed", job=self.job_id, node=self._node.name, exc_info=error)
         return ending_for(error, draining=self._node.draining)
 

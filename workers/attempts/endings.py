@@ -6,6 +6,7 @@ from tasks.engine import Busy, Died, EngineError, Forbidden, OutOfQuota, Rejecte
 from tasks.queue.records import Failure
 from tasks.queue.reports import Ending
 from tasks.redis.store import ms
+from workers.attempts.seam import Misfit
 from workers.attempts.transcript import TooLong
 
 _BUSY_PAUSE, _LONGEST_BUSY_PAUSE = 0.25, 10.0
@@ -25,6 +26,8 @@ def ending_for(error: Exception, *, draining: bool) -> Ending:
     if isinstance(error, TooLong):
         return failed(400, "answer_too_long", str(error))
     detail = str(error)[:_LONGEST_DETAIL]
+    if isinstance(error, Misfit):
+        return Ending(outcome="misfit", detail=detail)
     if isinstance(error, Busy):
         pause = min(error.retry_after or _BUSY_PAUSE, _LONGEST_BUSY_PAUSE)
         return Ending(outcome="busy", detail=detail, pause=ms(pause))

@@ -1,115 +1,102 @@
-"""Whether an interrupted answer can be continued, and with what request."""
+"""How far an interrupted answer had come, read from its log."""
 
-from typing import Any
+from collections import defaultdict, deque
+from dataclasses import dataclass, field
 
-from tasks.engine import CHAT, COMPLETIONS, Json, Resume
-from tasks.queue.deltas import is_plain_text
-from tasks.queue.eventlog import CHUNK, read_entry
-from workers.engines.facts import each_prompt
+from tasks.engine import Json, Resume
+from tasks.queue.eventlog import CHUNK, ChunkNote, read_entry
+from tasks.runtime.pacing import let_others_run
+from workers.attempts.choices import REASONING_FIELDS, reasoning_of, shown_by, text_of
 
-# With any of these the engine holds state that text does not carry, or the text is not only the answer.
-_STATEFUL = (
-    *("echo", "use_beam_search", "grammar", "json_schema", "regex", "ebnf", "structured_outputs"),
-    *("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag", "format"),
-)
-_TOKEN_LIMITS = ("max_tokens", "max_completion_tokens", "n_predict")
-_LONGEST_OVERLAP = 256
+_ENTRIES_A_TURN = 200
+_MOST_STEPS_BACK = 8
 
 
-def choice_count(body: Json) -> int:
-    count: int = (body.get("n") or 1) * len(each_prompt(body.get("prompt")))
-    return count
+@dataclass
+class Progress:
+    """Of one choice. After a rethink, its texts and ids are those of the new reasoning alone."""
 
-
-def can_be_continued(endpoint: str, body: Json) -> bool:
-    # An empty schema is a grammar too: it allows any JSON.
-    stateful = any(body.get(name) or body.get(name) == {} for name in _STATEFUL)
-    if endpoint not in (CHAT, COMPLETIONS) or choice_count(body) > 1 or stateful:
-        return False
-    shape = body.get("response_format")
-    forced_tool = body.get("tool_choice") not in (None, "auto", "none")
-    return not forced_tool and not (isinstance(shape, dict) and shape.get("type") != "text")
-
-
-def text_of(choice: Json) -> str:
-    text = (choice.get("delta") or {}).get("content") or choice.get("text")
-    if isinstance(text, list):
-        return "".join(part["text"] for part in text if is_plain_text(part))
-    return text if isinstance(text, str) else ""
-
-
-def beyond_text(choice: Json) -> bool:
-    """Whether it holds a tool call, reasoning, or anything else that a prompt cannot be extended with."""
-    delta = choice.get("delta") or {}
-    if isinstance(parts := delta.get("content"), list) and not all(map(is_plain_text, parts)):
-        return True
-    return any(value and name != "role" and name != "content" for name, value in delta.items())
-
-
-def read_progress(lines: list[bytes]) -> Resume | None:
-    """The answer so far; None if it is more than unfinished plain text."""
-    pieces: list[str] = []
-    ids: list[int] = []
-    tokens = 0
-    for entry in map(read_entry, lines):
-        choices = entry.json().get("choices") or ()
-        if entry.kind != CHUNK or any(beyond_text(each) or each.get("finish_reason") for each in choices):
-            return None
-        pieces += map(text_of, choices)
-        if entry.note.startswith(b"="):
-            own = [int(each) for each in entry.note[1:].split(b",")]
-            ids += own
-            tokens += len(own)
-        else:
-            tokens += int(entry.note)
-    return Resume("".join(pieces), tokens, ids if len(ids) == tokens else None)
-
-
-def _limits(body: Json) -> dict[str, int]:
-    return {name: limit for name in _TOKEN_LIMITS if isinstance(limit := body.get(name), int) and limit > 0}
-
-
-def is_spent(body: Json, resume: Resume) -> bool:
-    """Whether no token is left. An engine that continues from token ids sees that for itself."""
-    return resume.token_ids is None and any(limit <= resume.tokens for limit in _limits(body).values())
-
-
-def with_lower_limits(body: Json, spent: int) -> Json:
-    """The body for the rest of the answer. It leaves at least one token, which a prefill leg needs."""
-    rest = body | {name: max(limit - spent, 1) for name, limit in _limits(body).items()}
-    if isinstance(least := body.get("min_tokens"), int):
-        rest["min_tokens"] = max(0, least - spent)
-    return rest
-
-
-def mend_usage(usage: Json, spent: int) -> None:
-    """The engine counted the earlier text as prompt."""
-    prompt = usage["prompt_tokens"] = max(0, (usage.get("prompt_tokens") or 0) - spent)
-    usage["completion_tokens"] = (usage.get("completion_tokens") or 0) + spent
-    usage["total_tokens"] = prompt + usage["completion_tokens"]
-    details = usage.get("prompt_tokens_details")
-    if isinstance(details, dict) and details.get("cached_tokens"):
-        details["cached_tokens"] = min(details["cached_tokens"], prompt)
-
-
-class Seam:
-    """Watches for a stop string that began before the takeover, which the new engine cannot see."""
-
-    def __init__(self, stop: Any, before: str) -> None:
-        stops = [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
-        self._rests = [
-            each[cut:]
-            for each in stops
-            for cut in range(1, min(len(each), _LONGEST_OVERLAP))
-            if before.endswith(each[:cut])
-        ]
-        self.stopped = False
+    spent: int = 0  # tokens, since its very start
+    spent_on_reasoning: int = 0
+    prompt_tokens: int | None = None
+    finished: bool = False
+    obstacle: str | None = None  # what it holds that no engine can go on from
+    reasoning_fields: list[str] = field(default_factory=list)
+    _reasoning: list[str] = field(default_factory=list)
+    _content: list[str] = field(default_factory=list)
+    _has_content: bool = False
+    _tokens: int = 0
+    _ids: list[int] = field(default_factory=list)
+    _last_counts: deque[int] = field(default_factory=lambda: deque(maxlen=_MOST_STEPS_BACK))
 
     @property
-    def undecided(self) -> bool:
-        return bool(self._rests)
+    def begun(self) -> bool:
+        return bool(self._reasoning or self._content or self.obstacle)
 
-    def feed(self, text: str) -> None:
-        alive = [rest for rest in self._rests if rest.startswith(text) or text.startswith(rest)]
-        self._rests = [rest[len(text) :] for rest in alive]
-        self.stopped = "" in self._rests
+    @property
+    def only_reasoned(self) -> bool:
+        return bool(self._reasoning) and not (self._has_content or self.obstacle)
+
+    def add(self, choice: Json, note: ChunkNote) -> None:
+        if note.rethink:
+            self._reasoning, self._content, self._tokens, self._ids = [], [], 0, []
+        self.spent += note.tokens
+        self._tokens += note.tokens
+        self._ids += note.ids or ()
+        self.prompt_tokens = note.prompt_tokens or self.prompt_tokens
+        self.finished |= bool(choice.get("finish_reason"))
+        shown = shown_by(choice)
+        if shown == "call":
+            self.obstacle = "a part of a tool call has been sent"
+        elif shown == "other" or (shown == "reasoning" and self._has_content):
+            self.obstacle = "it holds more than reasoning followed by text"
+        elif shown:
+            self._add_text(choice, note)
+
+    def _add_text(self, choice: Json, note: ChunkNote) -> None:
+        self._last_counts.append(note.tokens)
+        if reasoning := reasoning_of(choice):
+            # The break before new reasoning is no part of what the model wrote.
+            self._reasoning.append("" if note.rethink else reasoning)
+            self.spent_on_reasoning += note.tokens
+            self.reasoning_fields = self.reasoning_fields or list(
+                filter(choice["delta"].get, REASONING_FIELDS)
+            )
+        if text := text_of(choice):
+            self._content.append(text)
+            self._has_content |= not text.isspace()
+
+    def resume(self) -> Resume:
+        ids = self._ids if len(self._ids) == self._tokens else None
+        return self._resume("".join(self._reasoning), "".join(self._content), self._tokens, ids)
+
+    def before_white_space(self, *, whole_tokens: bool) -> Resume | None:
+        """An earlier place, from which a template that trims can go on. None if there is none nearby."""
+        pieces = self._content or self._reasoning
+        text, tokens = "".join(pieces), self._tokens
+        for piece, count in zip(reversed(pieces), reversed(self._last_counts), strict=False):
+            if not text[-1:].isspace() or not (whole_tokens or piece.isspace()):
+                break
+            text, tokens = text.removesuffix(piece), tokens - count
+        text = text if whole_tokens else text.rstrip()
+        if not text or text[-1].isspace():
+            return None
+        reasoning, content = ("".join(self._reasoning), text) if self._content else (text, "")
+        return self._resume(reasoning, content, tokens, None)
+
+    def _resume(self, reasoning: str, text: str, tokens: int, ids: list[int] | None) -> Resume:
+        return Resume(text, tokens, ids, reasoning, (self.reasoning_fields or REASONING_FIELDS)[0])
+
+
+def read_progress(lines: list[bytes]) -> defaultdict[int, Progress]:
+    """By choice. A worker may be reading many long logs, and must go on sending heartbeats."""
+    choices: defaultdict[int, Progress] = defaultdict(Progress)
+    for place, entry in enumerate(map(read_entry, lines), 1):
+        if entry.kind != CHUNK:
+            continue
+        note = ChunkNote.read(entry.note)
+        for choice in entry.json().get("choices") or ():
+            choices[choice.get("index") or 0].add(choice, note)
+        if place % _ENTRIES_A_TURN == 0:
+            let_others_run()
+    return choices

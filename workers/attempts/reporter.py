@@ -8,11 +8,13 @@ import gevent
 import redis
 from gevent.event import Event
 
+from tasks.engine import Way
 from tasks.queue.records import Failure
 from tasks.queue.reports import OVER, PIECES_LOST, Ending, Report
 from tasks.redis.layout import PIECE
 from tasks.redis.store import OUTAGES, Store, ms, result_of, script_call
 from tasks.runtime.logs import get_logger
+from workers.attempts.choices import Shown
 from workers.attempts.large_entries import LargeEntries, is_large
 from workers.attempts.log_packer import pack_for_ever
 from workers.attempts.transcript import Transcript
@@ -42,6 +44,8 @@ class Outbox:
     transcript: Transcript | None = None
     watched: bool = True
     restarted: bool = False  # it emptied the log, to start the answer over
+    way: Way | None = None
+    resumable: set[Shown] | None = None  # of a job that may be preempted: what it may show meanwhile
     written: int = 0
     first_token: float | None = None
     ending: Ending | None = None
@@ -208,7 +212,7 @@ def _report(outbox: Outbox, most_lines: int, most_bytes: int) -> tuple[Report, l
     """The report, its lines and their size."""
     transcript, start = outbox.transcript, outbox.written
     report = Report(job=outbox.job, token=outbox.token, node=outbox.node, offset=start, count=0)
-    report.restarted = outbox.restarted
+    report.restarted, report.way = outbox.restarted, outbox.way
     if outbox.broken:
         text = f"Redis could not record the answer: {outbox.broken}"
         report.ending = Ending(
@@ -220,7 +224,8 @@ def _report(outbox: Outbox, most_lines: int, most_bytes: int) -> tuple[Report, l
         lines, size = _fitting(outbox, report, lines, most_bytes)
     report.count = len(lines)
     if transcript:
-        report.prompt_tokens, report.not_resumable = transcript.prompt_tokens, transcript.not_resumable
+        report.prompt_tokens = transcript.prompt_tokens
+        report.not_resumable = outbox.resumable is not None and not transcript.shown <= outbox.resumable
     if outbox.first_token is not None:
         report.first_ago = ms(time.monotonic() - outbox.first_token)
     if not transcript or start + len(lines) >= len(transcript.lines):

@@ -1,29 +1,60 @@
 """Turns one attempt's engine output into log entries, so that all attempts read as one ordinary answer.
 
-Some output is held back, because what a client has not seen can be generated again: whatever comes before the
-first token, the finish (it goes out with the usage and the job's end), and on request tool calls.
+What a client has not seen can be generated again. So these are held back: tokens that show nothing yet,
+a tool call until it is whole, and the last finish, which goes out with the usage and the job's end.
 """
 
+import math
 import re
-from typing import Any
+import time
+from collections import defaultdict
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from tasks.engine import CHAT, COMPLETIONS, LAST_EVENTS, Fault, Json, Output, Resume
+import msgspec
+
+from tasks.engine import CHAT, COMPLETIONS, LAST_EVENTS, Fault, Json, Output
 from tasks.queue.answers import ENVELOPE, as_chunks
-from tasks.queue.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, checksum, write_entry
+from tasks.queue.eventlog import CHUNK, NAMED, START, USAGE, WHOLE, ChunkNote, checksum, write_entry
 from tasks.queue.prompt_profile import profile
 from tasks.queue.records import Job, Usage
 from tasks.queue.token_usage import is_count, read_usage, reasoning_tokens, updated_usage
-from workers.attempts.progress import Seam, beyond_text, can_be_continued, choice_count, mend_usage, text_of
+from workers.attempts.carried import Carried
+from workers.attempts.choices import Shown, as_one_chunk, choice_count, finish_chunk, shown_by, text_of
+from workers.attempts.ways import Rest
 from workers.engines.chunks import usage_of
+from workers.engines.continuation import forces_a_call
+
+# Agents give up on a stream without events, so after this many seconds a tool call streams as it comes.
+LONGEST_HOLD = 60.0
 
 _PREAMBLE = frozenset(("message_start", "response.created", "response.queued", "response.in_progress"))
 _KEEP_ALIVES = frozenset(("ping", "keepalive"))
 _TOOL_PARTS = frozenset(("tool_use", "function_call", "custom_tool_call"))
 _EVENT_NAME = re.compile(r"[\w.:-]{0,100}", re.ASCII)
+_PARAGRAPH = "\n\n"
 
 
 class TooLong(Exception):
     pass
+
+
+class _Held(NamedTuple):
+    kind: bytes
+    note: ChunkNote | bytes
+    data: Json
+    size: int = 0
+
+
+@dataclass(slots=True)
+class _Choice:
+    held: list[_Held] = field(default_factory=list)
+    shown: Shown | None = None  # the latest part that it has come to
+    call_at: int | None = None  # where in `held` its first tool call begins
+    call_began: float | None = None
+    opened: bool = False
+    finished: bool = False
+    prompt_noted: bool = False
 
 
 class Transcript:
@@ -31,55 +62,65 @@ class Transcript:
         self, job: Job, body: Json, lines: list[bytes], *, hold_tools: bool, most_bytes: int
     ) -> None:
         self.lines = lines
-        self.not_resumable = not can_be_continued(job.endpoint, body)
+        self.shown: set[Shown] = set()  # what this attempt's entries hold
         self.started = False  # this attempt has had a token
-        self.stopped = False  # a stop string crossed the seam, so the rest is not wanted
         self.idled = False  # the last output only kept the connection alive
         self.prompt_tokens: int | None = None
-        self._job, self._body = job, body
-        self._hold_tools, self._most_bytes = hold_tools, most_bytes
-        self._expected, self._has_stops = choice_count(body), bool(body.get("stop"))
+        self._job, self._body, self._most_bytes = job, body, most_bytes
+        self._chunked = job.endpoint in (CHAT, COMPLETIONS)
+        may_be_read = job.stream or job.kind == "job"
+        self._longest_hold = 0.0 if not hold_tools else LONGEST_HOLD if may_be_read else math.inf
+        # Text before a forced call waits with it, because the grammar could not be resumed in between.
+        self._calls = ("call", "content") if hold_tools and forces_a_call(body) else ("call",)
         options = body.get("stream_options")
         self._running_usage = isinstance(options, dict) and bool(options.get("continuous_usage_stats"))
-        self._resumed = bool(lines)
+        self._expected = choice_count(body)
         self._size = sum(map(len, lines))
-        self._held: list[bytes] = []
-        self._in_tool_call = self._closed = False
-        self._finished: dict[Any, bool] = {}
+        self._choices: defaultdict[Any, _Choice] = defaultdict(_Choice)
+        self._finishes = 0
+        self._closed = False
         self._usage: Json = {}
         self._usage_chunk: Json = {"choices": []}
-        self._tokens = 0  # of all attempts
-        self._as_prompt = 0  # tokens of earlier attempts that the engine takes for prompt
-        self._estimated = self._showed_reasoning = False
-        self._seam: Seam | None = None
+        self._tokens = 0  # of this attempt
+        self._rest: Rest | None = None
+        self._carried = Carried()
 
-    def carry_on(self, resume: Resume) -> None:
-        """From text, the engine takes the answer so far for prompt, so stop strings and usage are mended."""
-        self._tokens = resume.tokens
-        if resume.token_ids is None:
-            self._as_prompt, self._seam = resume.tokens, Seam(self._body.get("stop"), resume.text)
+    def carry_on(self, rest: Rest) -> None:
+        """This attempt writes only `rest`, and its outputs have passed the seam."""
+        self._rest, self._carried, self._expected = rest, rest.carried, 1
+        progress = rest.progress
+        if rest.call is None:
+            self._closed = True
+            if not progress.finished:
+                self._chunk(Output(finish_chunk(self._job.endpoint, rest.index, "length"), tokens=0))
+            return
+        choice = self._choices[rest.index]
+        choice.shown = "reasoning" if progress.only_reasoned else None
+        if rest.way == "rethink":
+            piece = {"index": rest.index, "delta": dict.fromkeys(progress.reasoning_fields, _PARAGRAPH)}
+            self._hold(choice, CHUNK, ChunkNote(rethink=True), {"choices": [piece | {"finish_reason": None}]})
 
     def finished(self, *, clean_end: bool) -> bool:
         """After a clean end, an engine that ignores `n` is taken at its word."""
-        if self._closed:
-            return True
-        enough = len(self._finished) >= (1 if clean_end else self._expected)
-        return enough and all(self._finished.values())
+        enough = self._finishes >= (1 if clean_end else self._expected)
+        return self._closed or (enough and self._finishes == len(self._choices))
 
     @property
     def hid_reasoning(self) -> bool:
         """Whether the engine counted reasoning tokens in a stream that had none."""
-        return bool(self._finished) and not self._showed_reasoning and reasoning_tokens(self._usage) > 0
+        showed = self._rest or self.shown & {"reasoning", "other"}
+        return bool(self._finishes) and not showed and reasoning_tokens(self._usage) > 0
 
     def take(self, output: Output) -> None:
-        if is_count(output.prompt_tokens) and output.prompt_tokens > self._as_prompt:
-            self.prompt_tokens = output.prompt_tokens - self._as_prompt
-        chunked = self._job.endpoint in (CHAT, COMPLETIONS)
+        if is_count(output.prompt_tokens):
+            self.prompt_tokens = self._carried.own_prompt(output.prompt_tokens) or self.prompt_tokens
+        if not output.data:
+            return
         if not output.whole:
-            self._chunk(output) if chunked else self._event(output)
-        elif chunked and not (isinstance(output.data.get("choices"), list) and output.data["choices"]):
+            self._chunk(output) if self._chunked else self._event(output)
+        elif self._chunked and not (isinstance(output.data.get("choices"), list) and output.data["choices"]):
             raise Fault("the engine's answer has no choices")
-        elif chunked and (self._job.stream or self._resumed):
+        elif self._chunked and self._job.stream:
             for chunk in as_chunks(self._job.endpoint, output.data):
                 self._chunk(Output(chunk))
             self._closed = True
@@ -87,34 +128,31 @@ class Transcript:
             if "model" in output.data:
                 output.data["model"] = self._job.model
             self._usage = output.data.get("usage") or {}
-            self._hold(WHOLE, b"", output.data)
+            self._choices[0].held.append(_Held(WHOLE, b"", output.data))
             self.started = self._closed = True
 
-    def end_with(self, reason: str) -> None:
-        """Finish where the engine cannot know that the answer has ended: at the seam."""
-        part: Json = {"delta": {}} if self._job.endpoint == CHAT else {"text": ""}
-        self._held.clear()
-        self._hold(CHUNK, b"0", {"choices": [{"index": 0, **part, "finish_reason": reason}]})
-        self._usage = usage_of(self.prompt_tokens or self._job.prompt_tokens, self._tokens)
-        self._closed = self.stopped = self._estimated = True
-
     def close(self) -> Usage:
-        """Write all that was held. The caller reports it together with the job's end."""
-        if self._usage and self._held and self._held[-1].startswith(CHUNK):
-            self._hold(USAGE, b"", self._usage_chunk | {"usage": self._usage})
-        self._release()
-        return self._counted()
+        """Write all that was held. The caller reports it together with the attempt's end."""
+        counted, rest = self._counted(), self._rest
+        if rest and rest.more_choices:
+            self._note_counts(self._choices[rest.index], counted)
+        for choice in self._choices.values():
+            self._release(choice)
+        usage = self._usage or (rest and usage_of(counted.prompt_tokens, counted.completion_tokens))
+        if usage and self.lines and self.lines[-1].startswith(CHUNK) and not (rest and rest.more_choices):
+            self._write(USAGE, b"", self._usage_chunk | {"usage": usage})
+        return counted
 
     def _chunk(self, output: Output) -> None:
         data = output.data
         for name in ENVELOPE:
             data.pop(name, None)
-        choices = data.get("choices") or ()
+        pieces = data.get("choices") or []
         if usage := data.get("usage"):
-            if self._as_prompt:
-                mend_usage(usage, self._as_prompt)
+            if self._rest:
+                self._carried.mend(usage, exact=self._rest.exact)
             self._usage = usage
-            if not choices:
+            if not pieces:
                 self._usage_chunk = data | {"choices": []}
                 return
         if "usage" in data and not self._running_usage:
@@ -122,46 +160,61 @@ class Transcript:
                 data["usage"] = None
             else:
                 del data["usage"]
+        if len(pieces) == 1:
+            self._piece(pieces[0], data, output)
+        elif pieces:  # each entry is of one choice, since each choice is continued alone
+            for piece in pieces:
+                self._piece(piece, data | {"choices": [piece]}, Output(data))
+        elif self.started:
+            self._write(CHUNK, ChunkNote(), data)
+        elif not self._rest:
+            self._hold(self._choices[0], CHUNK, ChunkNote(), data)
 
-        content = ends = False
-        for choice in choices:
-            content |= self._choice(choice)
-            ends |= bool(choice.get("finish_reason"))
-        ids = output.token_ids
-        count = len(ids) if ids else int(content) if output.tokens is None else output.tokens
-        self._tokens += count
-        self.started |= content or ends or count > 0
-        if self._resumed and not self.started:
-            return
-        note = b"=" + b",".join(b"%d" % each for each in ids) if ids else b"%d" % count
-        self._hold(CHUNK, note, data)
-
-        seam = self._seam
-        if seam and seam.undecided:
-            seam.feed("".join(map(text_of, choices)))
-        # The engine keeps back text that may begin a stop string. A takeover makes those tokens again.
-        undecided = (self._has_stops and not content) or (seam and seam.undecided)
-        if seam and seam.stopped:
-            self.end_with("stop")
-        elif self.started and not (self._in_tool_call or undecided or all(self._finished.values())):
-            self._release()
-
-    def _choice(self, choice: Json) -> bool:
-        """Note one choice of a chunk, and say whether it has any content."""
-        index, delta = choice.get("index") or 0, choice.get("delta")
-        if delta and (self._resumed or index in self._finished):
+    def _piece(self, piece: Json, data: Json, output: Output) -> None:
+        index, delta = piece.get("index") or 0, piece.get("delta")
+        begun = self._rest and self._rest.progress.begun
+        choice, shown, ends = self._choices[index], shown_by(piece), bool(piece.get("finish_reason"))
+        if delta and (begun or choice.opened):
             delta.pop("role", None)
-        self._finished[index] = self._finished.get(index, False) or bool(choice.get("finish_reason"))
-        if not (delta and beyond_text(choice)):
-            return bool(text_of(choice))
-        if self._hold_tools and delta.get("tool_calls"):
-            self._in_tool_call = True
-        self.not_resumable |= not self._in_tool_call
-        self._showed_reasoning |= not delta.get("tool_calls")
-        return True
+        choice.opened = True
+        ids = output.token_ids
+        count = len(ids) if ids else int(bool(shown)) if output.tokens is None else output.tokens
+        self._tokens += count
+        self.started |= bool(shown or ends or count)
+        if begun and not self.started:
+            return
+        prompt = self.prompt_tokens if output.prompt_tokens and not choice.prompt_noted else None
+        choice.prompt_noted |= prompt is not None
+        note = ChunkNote(count, ids or None, prompt)
+
+        if shown == "content" and choice.shown == "reasoning" and text_of(piece).isspace():
+            shown = None  # as long as a client has seen only reasoning, any engine can think again
+        choice.shown = shown or choice.shown
+        if shown in self._calls and choice.call_began is None:
+            choice.call_began, choice.call_at = time.monotonic(), len(choice.held)
+        if ends and not choice.finished:
+            choice.finished, self._finishes = True, self._finishes + 1
+        if choice.finished:
+            waits = self._finishes >= self._expected
+        else:
+            waits = not shown or self._holds_call(choice) or bool(self._rest and self._rest.json)
+        if waits or choice.held:
+            self._hold(choice, CHUNK, note, data)
+        else:
+            self._write(CHUNK, note, data)
+        if not waits:
+            self._release(choice)
+            self.shown.add(shown or "content")
+
+    def _holds_call(self, choice: _Choice) -> bool:
+        if choice.call_began is None or choice.call_at is None:
+            return False
+        if time.monotonic() - choice.call_began >= self._longest_hold:
+            choice.call_at = None
+        return choice.call_at is not None
 
     def _event(self, output: Output) -> None:
-        data = output.data
+        data, choice = output.data, self._choices[0]
         name = output.event or str(data.get("type") or "")
         if not _EVENT_NAME.fullmatch(name):
             raise Fault("the engine sent an event with an unusable name")
@@ -173,36 +226,68 @@ class Transcript:
             if "model" in whole:
                 whole["model"] = self._job.model
         part = data.get("content_block") or data.get("item")
-        self._in_tool_call |= self._hold_tools and isinstance(part, dict) and part.get("type") in _TOOL_PARTS
+        if choice.call_began is None and isinstance(part, dict) and part.get("type") in _TOOL_PARTS:
+            choice.call_began, choice.call_at = time.monotonic(), len(choice.held)
         self._tokens += name.endswith("delta")
         self.idled = name in _KEEP_ALIVES
         self.started |= name not in _PREAMBLE and not self.idled and not name.endswith(("_start", ".added"))
         self._closed |= name in LAST_EVENTS
-        self._hold(NAMED, name.encode(), data)
-        if self.started and not (self._in_tool_call or self._closed):
-            self._release()
+        self._hold(choice, NAMED, name.encode(), data)
+        if self.started and not (self._holds_call(choice) or self._closed):
+            self._release(choice)
+            self.shown.add("other")
 
-    def _hold(self, kind: bytes, note: bytes, data: Json) -> None:
-        before = self._held or self.lines
-        line = write_entry(checksum(before[-1]) if before else START, kind, note, data)
-        self._size += len(line)
+    def _hold(self, choice: _Choice, kind: bytes, note: ChunkNote | bytes, data: Json) -> None:
+        choice.held.append(held := _Held(kind, note, data, len(msgspec.json.encode(data))))
+        self._grow(held.size)
+
+    def _release(self, choice: _Choice) -> None:
+        if not choice.held:
+            return
+        held, choice.held = choice.held, []
+        self._size -= sum(each.size for each in held)
+        if self._chunked and choice.call_at is not None and (call := held[choice.call_at :]):
+            held[choice.call_at :], choice.call_at = [_as_one_entry(call)], None
+        for each in held:
+            self._write(each.kind, each.note, each.data)
+
+    def _write(self, kind: bytes, note: ChunkNote | bytes, data: Json) -> None:
+        line = write_entry(checksum(self.lines[-1]) if self.lines else START, kind, bytes(note), data)
+        self._grow(len(line))
+        self.lines.append(line)
+
+    def _grow(self, size: int) -> None:
+        self._size += size
         if self._size > self._most_bytes:
             raise TooLong(f"The answer outgrew {self._most_bytes} bytes.")
-        self._held.append(line)
 
-    def _release(self) -> None:
-        self.lines += self._held
-        self._held.clear()
+    def _note_counts(self, choice: _Choice, counted: Usage) -> None:
+        """The engine's own counts go in the finish, where the attempts for the other choices find them."""
+        *earlier, last = choice.held
+        assert isinstance(last.note, ChunkNote)
+        missing = counted.completion_tokens - self._carried.all_tokens - self._tokens
+        prompt = None if counted.estimated else counted.prompt_tokens - self._carried.other_prompts
+        choice.held = [
+            *earlier,
+            last._replace(note=ChunkNote(max(last.note.tokens + missing, 0), None, prompt)),
+        ]
 
     def _counted(self) -> Usage:
-        usage = self._usage
-        if not usage:
-            # A job knows only the longest of several prompts.
-            job = self._job
-            prompt = self.prompt_tokens or max(
-                job.prompt_tokens, profile(job.endpoint, self._body).all_tokens
-            )
-            return Usage(prompt_tokens=prompt, completion_tokens=self._tokens, estimated=True)
-        counted = read_usage(usage)
-        counted.estimated = self._estimated
-        return counted
+        if self._usage:
+            return read_usage(self._usage)
+        job, carried = self._job, self._carried
+        # A job knows only the longest of several prompts.
+        told = self.prompt_tokens or carried.prompt_tokens
+        prompt = told + carried.other_prompts if told else 0
+        prompt = prompt or max(job.prompt_tokens, profile(job.endpoint, self._body).all_tokens)
+        return Usage(
+            prompt_tokens=prompt, completion_tokens=carried.all_tokens + self._tokens, estimated=True
+        )
+
+
+def _as_one_entry(held: list[_Held]) -> _Held:
+    """A report may end between any two entries, so a call is whole for its client only in one."""
+    notes = [each.note for each in held if isinstance(each.note, ChunkNote)]
+    prompt = next((note.prompt_tokens for note in notes if note.prompt_tokens), None)
+    note = ChunkNote(sum(note.tokens for note in notes), None, prompt)
+    return _Held(CHUNK, note, as_one_chunk([each.data for each in held]))

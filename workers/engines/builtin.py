@@ -3,8 +3,6 @@
 from contextlib import closing
 
 from tasks.engine import (
-    CHAT,
-    COMPLETIONS,
     Call,
     Continuation,
     Discovery,
@@ -16,7 +14,7 @@ from tasks.engine import (
 )
 from workers.builtin.process import BuiltinProcess
 from workers.builtin.settings import ORDERS, BuiltinSettings
-from workers.engines.facts import CPU_PACE, each_prompt
+from workers.engines.facts import CPU_PACE
 from workers.engines.failures import bad_request
 
 
@@ -51,10 +49,11 @@ class BuiltinEngine:
         self.child.serving()[0].control("/flush_cache", {})
 
     def continuation(self, call: Call) -> Continuation | None:
-        several = len(each_prompt(call.body.get("prompt"))) > 1
-        if call.endpoint not in (CHAT, COMPLETIONS) or call.body.get("n") not in (None, 1) or several:
-            return None
-        return None if call.resume and call.resume.token_ids is None else "tokens"
+        by_ids = call.resume and call.resume.token_ids is not None
+        return Continuation("ids", call.body, exact=True) if by_ids else None
+
+    def default_limit(self, call: Call) -> int | None:
+        return None
 
     def run(self, call: Call) -> Outputs:
         body = _body(call)

@@ -1,65 +1,100 @@
-"""Asking an engine to carry on from the text of an interrupted answer."""
+"""What adapters share in asking an engine to go on with an interrupted answer."""
 
-from tasks.engine import CHAT, COMPLETIONS, Call, Json
-from workers.engines.facts import each_prompt
+from collections.abc import Callable
+from contextlib import suppress
 
-# The styles of continuing a chat:
-# flags:   a last assistant message, with `continue_final_message` and no generation prompt
-# prefill: a last assistant message alone
-# prefix:  a last assistant message marked `"prefix": true`
+from tasks.engine import Call, Continuation, Died, Fault, Json, Rejected
+from workers.engines.facts import each_prompt, nested
 
 COMPLETION_TOKENS = 16  # OpenAI's, vLLM's and SGLang's limit for a completion that names none
 FLAGS = {"continue_final_message": True, "add_generation_prompt": False}
+GRAMMAR_FIELDS = (
+    *("grammar", "json_schema", "regex", "ebnf", "structured_outputs", "structural_tag", "format"),
+    *("guided_json", "guided_regex", "guided_choice", "guided_grammar"),
+)
+# With these the text is more than the answer, or the prompt is not the one that would be made longer.
+_NOT_FROM_TEXT = ("echo", "use_beam_search", "suffix", "input_ids", "prompt_embeds")
 
 
-def can_continue(call: Call, style: str) -> bool:
+def forces_a_call(body: Json) -> bool:
+    choice = body.get("tool_choice") or body.get("function_call")
+    optional = isinstance(choice, dict) and nested(choice, "allowed_tools").get("mode") == "auto"
+    return choice not in (None, "auto", "none") and not optional
+
+
+def has_grammar(body: Json) -> bool:
+    # An empty schema is a grammar too: it allows any JSON.
+    named = any(body.get(name) or body.get(name) == {} for name in GRAMMAR_FIELDS)
+    return named or forces_a_call(body) or nested(body, "response_format").get("type", "text") != "text"
+
+
+def can_be_prompt(call: Call) -> bool:
+    """Whether the answer so far could be given as the prompt's end. A grammar would start afresh after it."""
+    assert call.resume
     body = call.body
-    if body.get("echo"):  # the text so far would hold the prompt
-        return False
-    if call.endpoint == COMPLETIONS:
-        return _single_prompt(body) is not None
-    if call.endpoint != CHAT or style == "none" or not body.get("messages"):
-        return False
-    if _is_open(body, style):
-        return isinstance(body["messages"][-1].get("content"), str)
-    # Engines disagree on what a finished assistant turn at the end means once another follows it.
-    return not _ends_with_assistant(body) and body.get("add_generation_prompt") is not False
+    own_prompt = any(map(body.get, _NOT_FROM_TEXT)) or nested(body, "kv_transfer_params").get(
+        "prompt_token_ids"
+    )
+    return not own_prompt and not (call.resume.text.strip() and has_grammar(body))
 
 
-def continued_body(call: Call, style: str) -> Json:
-    body, text = call.body, call.text_so_far
-    if not text:
-        return body
-    if call.endpoint == COMPLETIONS:
-        return body | {"prompt": f"{_single_prompt(body)}{text}"}
-    messages = list(body["messages"])
-    last = messages.pop() if _is_open(body, style) else {"role": "assistant", "content": ""}
-    last = last | {"content": last["content"] + text}
+def longer_prompt(call: Call) -> Continuation | None:
+    """Of a text completion."""
+    assert call.resume
+    prompt = each_prompt(call.body.get("prompt"))[0]
+    if not isinstance(prompt, str):
+        return None
+    return Continuation("text", call.body | {"prompt": prompt + call.resume.text})
+
+
+def open_message(call: Call, style: str = "flags") -> Json | None:
+    """The chat with the answer so far as its last message; None if one cannot be added.
+
+    flags:   with `continue_final_message`, and no generation prompt
+    prefill: the message alone
+    prefix:  the message, marked `"prefix": true`
+    """
+    assert call.resume
+    body, resume = call.body, call.resume
+    *messages, last = body.get("messages") or [None]
+    if not isinstance(last, dict):
+        return None
+    if last.get("role") != "assistant":
+        if body.get("add_generation_prompt") is False:
+            return None
+        messages, last = [*messages, last], {"role": "assistant", "content": ""}
+    # The client itself began the answer. A finished turn at the end means different things to engines.
+    elif not (style == "prefill" or last.get("prefix") or body.get("continue_final_message")):
+        return None
+    if not isinstance(last.get("content"), str) or (last["content"] and resume.reasoning):
+        return None
+    last = last | {"content": last["content"] + resume.text}
+    if resume.reasoning:
+        last[resume.reasoning_field] = resume.reasoning
     if style == "prefix":
         last["prefix"] = True
     return body | (FLAGS if style == "flags" else {}) | {"messages": [*messages, last]}
 
 
-def rest_of_default_limit(call: Call) -> Json:
-    """The engine takes the text so far for prompt, and would grant its default limit afresh."""
-    if call.resume and call.endpoint == COMPLETIONS and "max_tokens" not in call.body:
-        return {"max_tokens": max(COMPLETION_TOKENS - call.resume.tokens, 1)}
-    return {}
+def unseen(call: Call, style: str) -> Continuation | None:
+    """For an engine that shows no prompt. Its template may close reasoning, and may trim white space."""
+    assert call.resume
+    text = call.resume.text
+    body = open_message(call, style) if text and not text[-1].isspace() else None
+    return Continuation("text", body) if body else None
 
 
-def _single_prompt(body: Json) -> str | None:
-    first, *others = each_prompt(body.get("prompt"))
-    return first if isinstance(first, str) and not others else None
-
-
-def _is_open(body: Json, style: str) -> bool:
-    """Whether the client itself began the answer, in a last assistant message."""
-    last = body["messages"][-1]
-    return _ends_with_assistant(body) and bool(
-        style == "prefill" or last.get("prefix") or body.get("continue_final_message")
-    )
-
-
-def _ends_with_assistant(body: Json) -> bool:
-    last = body["messages"][-1]
-    return isinstance(last, dict) and last.get("role") == "assistant"
+def is_left_open(call: Call, body: Json, render: Callable[[Json], str | None]) -> bool:
+    """Whether the prompt that the engine makes of `body` ends with the answer so far, to the character."""
+    assert call.resume
+    try:
+        prompt = render(body)
+    except Died:
+        raise
+    except (Rejected, Fault):
+        # A template's complaint may come as a 500. If the client's own request gets one too, it is a fault.
+        with suppress(Rejected):
+            render(call.body)
+        return False
+    ending = call.resume.last_part.lstrip()
+    return bool(prompt and ending and prompt.endswith(ending))

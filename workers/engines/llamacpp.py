@@ -10,6 +10,7 @@ from tasks.engine import (
     EMBEDDINGS,
     ENDPOINTS,
     Call,
+    Continuation,
     Discovery,
     EngineError,
     EngineLoad,
@@ -46,7 +47,6 @@ class LlamaCppEngine(OpenAIEngine):
         context = positive(nested(props, "default_generation_settings").get("n_ctx"))
         self._slots = positive(props.get("total_slots")) or 0
         self._has_metrics = bool(props.get("endpoint_metrics"))
-        self._chat_style = self.spec.labels.get("continuation", "prefill" if self._prefills() else "none")
         endpoints = self.endpoints()
         file = re.split(r"[/\\]", path)[-1]
         return Discovery(
@@ -69,12 +69,15 @@ class LlamaCppEngine(OpenAIEngine):
             pace=CPU_PACE,
         )
 
-    def _prefills(self) -> bool:
-        """Whether it carries on from a last assistant message. Flags and some templates turn that off."""
-        messages = [{"role": "user", "content": "Count."}, {"role": "assistant", "content": "One, two"}]
-        reply = self.http.ask("POST", "/apply-template", {"messages": messages} | continuation.FLAGS)
-        prompt = reply.object().get("prompt")
-        return isinstance(prompt, str) and prompt.endswith("One, two")
+    def continue_chat(self, call: Call) -> Continuation | None:
+        assert call.resume
+        body = continuation.open_message(call, "prefill") if call.resume.text else None
+        if body and continuation.is_left_open(call, body := body | continuation.FLAGS, self._render):
+            return Continuation("text", body)
+        return None
+
+    def _render(self, body: Json) -> str | None:
+        return self.answer("/apply-template", body, {}).get("prompt")
 
     def probe_endpoints(self) -> list[str]:
         """Some of its routes answer an empty body with a 500, and one that is switched off with a 501."""
@@ -111,8 +114,6 @@ class LlamaCppEngine(OpenAIEngine):
 
     def request_body(self, call: Call) -> Json:
         body = super().request_body(call)
-        if call.text_so_far and call.endpoint == CHAT:
-            body = body | continuation.FLAGS
         if not self._may_use_cache(call):
             body = body | {"cache_prompt": False}
         if counts.is_text_stream(call):
@@ -165,10 +166,8 @@ class LlamaCppEngine(OpenAIEngine):
 
 def _drop_echo(answer: Json, call: Call) -> None:
     """An answer that is not streamed repeats the assistant message that it carried on from."""
-    if call.text_so_far and call.endpoint == CHAT:
-        last = call.body["messages"][-1]
-        own = last["content"] if last.get("role") == "assistant" else ""
+    if call.resume and call.endpoint == CHAT:
         for choice in objects(answer.get("choices")):
             message = nested(choice, "message")
             if isinstance(message.get("content"), str):
-                message["content"] = message["content"].removeprefix(own + call.text_so_far)
+                message["content"] = message["content"].removeprefix(call.body["messages"][-1]["content"])

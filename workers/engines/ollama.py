@@ -29,7 +29,7 @@ from tasks.engine import (
     Rejected,
     Unreachable,
 )
-from workers.engines import chunks, signs
+from workers.engines import chunks, continuation, signs
 from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels
 from workers.engines.ollama_context import overflows, too_long
 from workers.engines.openai import OpenAIEngine
@@ -123,12 +123,15 @@ class OllamaEngine(OpenAIEngine):
         body = call.body
         if not self._renders or self.spec.labels.get("continuation") == "none":
             return None
+        if not call.resume or call.resume.reasoning or not continuation.can_be_prompt(call):
+            return None
         # Raw output goes through no tool parser, and a raw prompt holds no image.
         scored = body.get("logprobs") is not None and body["logprobs"] is not False
         if call.endpoint not in (CHAT, COMPLETIONS) or body.get("tools") or scored:
             return None
         contents = (message.get("content") for message in objects(body.get("messages")))
-        return "text" if all(part.get("type") == "text" for c in contents for part in objects(c)) else None
+        plain = all(part.get("type") == "text" for content in contents for part in objects(content))
+        return Continuation("text", body) if plain else None
 
     def request_body(self, call: Call) -> Json:
         limit = call.body.get("max_completion_tokens")  # which it would ignore
@@ -142,8 +145,8 @@ class OllamaEngine(OpenAIEngine):
     def generate(self, call: Call) -> Outputs:
         if call.endpoint == EMBEDDINGS:
             yield Output(self._embed(call), whole=True)
-        elif call.text_so_far:
-            outputs = self._continue(call)
+        elif call.resume:
+            outputs = self._continue(call, call.resume.text)
             yield from outputs if call.body.get("stream") else chunks.gathered(outputs)
         else:
             self._check_length(call)
@@ -183,7 +186,7 @@ class OllamaEngine(OpenAIEngine):
             raise Rejected(400, "`input` must be a text or a list of texts, and not empty.")
         return chunks.embeddings(body["model"], data, reply.get("prompt_eval_count", 0))
 
-    def _continue(self, call: Call) -> Outputs:
+    def _continue(self, call: Call, text: str) -> Outputs:
         body, headers = self.request_body(call), self.request_headers(call)
         prompt = self._render(call.endpoint, body, headers)
         # The defaults that its OpenAI routes apply.
@@ -196,7 +199,7 @@ class OllamaEngine(OpenAIEngine):
             options["num_predict"] = body["max_tokens"]
         raw = {
             "model": body["model"],
-            "prompt": prompt + call.text_so_far,
+            "prompt": prompt + text,
             "raw": True,
             "think": False,
             "truncate": False,

@@ -29,6 +29,7 @@ from tasks.engine import (
     Json,
     Output,
     Outputs,
+    Rejected,
     Unreachable,
 )
 from tasks.queue.labels import check_labels
@@ -55,6 +56,7 @@ ENDPOINT_NAMES = {
     "messages": MESSAGES,
     "count_tokens": COUNT_TOKENS,
 }
+_SHAPE_A_PROMPT = ("model", "tools", "chat_template_kwargs", "reasoning_effort")
 
 _decode = msgspec.json.Decoder(dict).decode
 
@@ -63,7 +65,6 @@ class OpenAIEngine:
     kind = "openai"
     default_slots = 16
     health_route = "/v1/models"
-    continues_chat = False  # whether every engine of this kind honours `continue_final_message`
     salted_routes: tuple[str, ...] = ()  # that take a `cache_salt`
     usual_routes: tuple[str, ...] = (CHAT, COMPLETIONS, EMBEDDINGS)  # taken for granted without a schema
 
@@ -71,7 +72,7 @@ class OpenAIEngine:
         check_labels(spec.labels)
         self.spec = spec
         self.http = http or Transport(spec.url, spec.api_key)
-        self._chat_style = spec.labels.get("continuation", "flags" if self.continues_chat else "none")
+        self._knows_flags = False
         self._endpoints: list[str] | None = None
         self._additions = Additions(self.http.name, strict=self.kind == "openai")
         self._listing: object = None
@@ -101,10 +102,8 @@ class OpenAIEngine:
             models.insert(0, self.spec.model)
         card = next((card for card in cards if card["id"] == models[0]), {})
         self.health_route = "/health" if self.optional("/health").status in (200, 503) else "/v1/models"
-        # A server that does not know the field ignores it and starts afresh, so only its schema can tell.
         schema = self.optional("/openapi.json").body
-        declared = b'"continue_final_message"' in schema
-        self._chat_style = self.spec.labels.get("continuation", "flags" if declared else "none")
+        self._knows_flags = b'"continue_final_message"' in schema
         self.salted_routes = (CHAT, COMPLETIONS) if b'"cache_salt"' in schema else ()
         return Discovery(
             kind=self.kind,
@@ -218,14 +217,44 @@ class OpenAIEngine:
         raise EngineError("An OpenAI-style service has no route that empties its cache.")
 
     def continuation(self, call: Call) -> Continuation | None:
-        return "text" if continuation.can_continue(call, self._chat_style) else None
+        style = self.spec.labels.get("continuation")
+        if not continuation.can_be_prompt(call):
+            return None
+        if call.endpoint == COMPLETIONS:
+            return continuation.longer_prompt(call)
+        if style:
+            return None if style == "none" else continuation.unseen(call, style)
+        return self.continue_chat(call)
+
+    def continue_chat(self, call: Call) -> Continuation | None:
+        """Where no label says how. `call.body` has a grammar only if the answer is still in its reasoning."""
+        found = continuation.unseen(call, "flags") if self._knows_flags else None
+        return found if found and self.counts_as_open(call) else None
+
+    def counts_as_open(self, call: Call) -> bool:
+        """A proof without seeing the prompt: an open message of one word adds one token, and no markup."""
+        question = {"role": "user", "content": "Count."}
+        asked = {name: call.body[name] for name in _SHAPE_A_PROMPT if name in call.body}
+        asked |= {"messages": [question], "max_tokens": 1}
+        begun = asked | continuation.FLAGS | {"messages": [question, {"role": "assistant", "content": "One"}]}
+        try:
+            short, long = (
+                counts.prompt_count(self.answer(CHAT, body, self.request_headers(call))).get("prompt_tokens")
+                for body in (asked, begun)
+            )
+        except Rejected:
+            return False
+        return short is not None and long == short + 1
+
+    def default_limit(self, call: Call) -> int | None:
+        return None
 
     def prefill(self, call: Call) -> Json:
         raise Fault(f"An engine of kind {self.kind} cannot run the prefill leg of a split job.")
 
     def request_body(self, call: Call) -> Json:
         """What is sent for `call`. The client's body is never changed in place."""
-        body = continuation.continued_body(call, self._chat_style)
+        body = dict(call.body)
         if call.salt and (self._salts(call) or "cache_salt" in body):
             return body | {"cache_salt": call.salt}
         return body

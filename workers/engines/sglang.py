@@ -10,6 +10,7 @@ from tasks.engine import (
     MESSAGES,
     RESPONSES,
     Call,
+    Continuation,
     Died,
     Discovery,
     EngineError,
@@ -34,7 +35,6 @@ log = get_logger(__name__)
 class SglangEngine(OpenAIEngine):
     kind = "sglang"
     health_route = "/health"
-    continues_chat = True
     salted_routes = (*BOOTSTRAP_ROUTES, MESSAGES)
 
     def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
@@ -93,8 +93,15 @@ class SglangEngine(OpenAIEngine):
             raise EngineError("SGLang kept its cache, because requests are running or waiting.")
         self.require(reply, "/flush_cache")
 
+    def continue_chat(self, call: Call) -> Continuation | None:
+        return continuation.unseen(call, "flags")
+
+    def default_limit(self, call: Call) -> int | None:
+        unnamed = call.endpoint == COMPLETIONS and "max_tokens" not in call.body
+        return continuation.COMPLETION_TOKENS if unnamed else None
+
     def request_body(self, call: Call) -> Json:
-        body = super().request_body(call) | continuation.rest_of_default_limit(call)
+        body = super().request_body(call)
         if adapter := self._adapters.get(body.get("model", "")):
             body["model"] = adapter
         if call.rank is not None:

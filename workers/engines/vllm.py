@@ -9,6 +9,7 @@ from tasks.engine import (
     MESSAGES,
     RESPONSES,
     Call,
+    Continuation,
     Discovery,
     EngineError,
     EngineLoad,
@@ -36,7 +37,6 @@ class VllmEngine(OpenAIEngine):
     kind = "vllm"
     default_slots = 128
     health_route = "/health"
-    continues_chat = True
     salted_routes = (*TRANSFER_ROUTES, EMBEDDINGS)
     usual_routes = ()  # they depend on the model, and its Rust frontend has few
     _rank_tokens: int | None = None  # the KV cache of one rank
@@ -113,8 +113,15 @@ class VllmEngine(OpenAIEngine):
         if self.require(reply, "/reset_prefix_cache").object().get("success") is False:
             raise EngineError("vLLM kept its cache, because running requests hold blocks.")
 
+    def continue_chat(self, call: Call) -> Continuation | None:
+        return continuation.unseen(call, "flags")
+
+    def default_limit(self, call: Call) -> int | None:
+        unnamed = call.endpoint == COMPLETIONS and "max_tokens" not in call.body
+        return continuation.COMPLETION_TOKENS if unnamed else None
+
     def request_body(self, call: Call) -> Json:
-        body = super().request_body(call) | continuation.rest_of_default_limit(call)
+        body = super().request_body(call)
         # The id goes in a header, which Responses does not read.
         body.pop("request_id", None)
         if call.endpoint == RESPONSES:

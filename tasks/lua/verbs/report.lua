@@ -12,6 +12,7 @@ local errors = require 'errors'
 local holdings = require 'queue.holdings'
 local interrupting = require 'attempts.interrupting'
 local messages = require 'messages'
+local pools = require 'nodes.pools'
 local records = require 'records'
 local slots = require 'attempts.slots'
 local text = require 'queue.text'
@@ -49,8 +50,13 @@ local function extend_log(ctx, job, report, first)
   return length + report.count, true
 end
 
-local function note_progress(ctx, job, report)
+local function note_progress(ctx, job, report, length)
   local attempt = job.attempt
+  if job.faults_in_row and report.count > 0 and length > (job.reached or 0) then blame.clear_suspicion(ctx, job) end
+  if report.way ~= attempt.way then attempt.way, ctx.changed_jobs[job.id] = report.way, true end
+  if report.way == 'rethink' and report.count > 0 then
+    job.weights, ctx.changed_jobs[job.id] = pools.weights_of(records.node(ctx, attempt.node), job.model), true
+  end
   if report.first_ago and not attempt.first_token then
     attempt.first_token, ctx.changed_jobs[job.id] = math.max(attempt.started, ctx.now - report.first_ago), true
     if not job.first_token then
@@ -88,7 +94,7 @@ local function apply(ctx, report, first)
     if report.pieces and not text.adopt_pieces(ctx, job, report.pieces) then return PIECES_LOST end
     local length, fits = extend_log(ctx, job, report, first)
     if not fits then return length end
-    note_progress(ctx, job, report)
+    note_progress(ctx, job, report, length)
     if not report.ending then
       if is_counted(ctx, report, first) then holdings.grow(ctx, job, length * #ctx.argv[first]) end
       return length
@@ -106,7 +112,7 @@ local function unchanged_job(ctx, report, first)
   local attempt = job and job.attempt
   return attempt and attempt.token == report.token and attempt.node == report.node and attempt.first_token
     and not attempt.claim_by and (attempt.restarted or not report.restarted)
-    and report.not_resumable == job.not_resumable
+    and report.not_resumable == job.not_resumable and report.way == attempt.way and not job.faults_in_row
     and (report.prompt_tokens or job.prompt_tokens) == job.prompt_tokens and job
 end
 

@@ -35,7 +35,7 @@ from tasks.engine import (
     Unreachable,
 )
 from tasks.runtime.errors import SetupError
-from workers.engines import chunks, failures, sglang_info
+from workers.engines import chunks, continuation, failures, sglang_info
 from workers.engines.sglang_grpc import request
 from workers.engines.sglang_grpc.answer import AnswerDecoder
 from workers.engines.sglang_grpc.tokenizer import MAX_FILE, ChatTokenizer, named_files, zipped_files
@@ -138,9 +138,16 @@ class GrpcEngine:
             raise EngineError(f"SGLang kept its cache: {reply.message}")
 
     def continuation(self, call: Call) -> Continuation | None:
-        if call.endpoint == EMBEDDINGS:
+        assert call.resume
+        if not continuation.can_be_prompt(call):
             return None
-        return "text" if call.resume and call.resume.token_ids is None else "tokens"
+        if call.resume.token_ids is not None:
+            return Continuation("ids", call.body, exact=True)
+        # Its reasoning would be in the content, with its tags.
+        return None if call.resume.reasoning else Continuation("text", call.body)
+
+    def default_limit(self, call: Call) -> int | None:
+        return request.token_limit(call)
 
     def run(self, call: Call) -> Outputs:
         if call.endpoint == EMBEDDINGS:

@@ -109,10 +109,7 @@ def token_limit(call: Call) -> int | None:
             if type(limit) is not int or not 0 < limit < 2**31:
                 raise refusal(name, "must be a positive whole number")
             return limit
-    if call.endpoint != COMPLETIONS:
-        return None
-    as_prompt = call.resume.tokens if call.resume and call.resume.token_ids is None else 0
-    return max(COMPLETION_TOKENS - as_prompt, 1)
+    return COMPLETION_TOKENS if call.endpoint == COMPLETIONS else None
 
 
 def sampling(body: Json, defaults: Json, made: int) -> Json:

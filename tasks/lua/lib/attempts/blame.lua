@@ -113,6 +113,17 @@ function blame.progress(job)
   job.strikes, job.faults_in_row, job.suspect = nil, nil, nil
 end
 
+-- A running attempt has got further than any before it, so the job is no longer kept apart. Its strikes stay,
+-- as evidence against the nodes that failed it.
+function blame.clear_suspicion(ctx, job)
+  job.faults_in_row, job.suspect, ctx.changed_jobs[job.id] = nil, nil, true
+  for _, id in ipairs({job.attempt.node, job.attempt.prefill}) do
+    local node = records.node(ctx, id)
+    if node and node.suspect == job.id then node.suspect, ctx.changed_nodes[id] = nil, true end
+    if node then pools.mark_for_dispatch(ctx, node) end
+  end
+end
+
 local function note_verdict(job, strike, node, verdict)
   strike.checked_by, strike.unchecked = node.id, verdict == 'works' and strike.unchecked == 2 and 1 or nil
   if verdict == 'works' then

@@ -13,6 +13,8 @@ local interrupting = {}
 
 -- A job that was turned away is still waiting, so its wait does not start afresh.
 local TURNED_AWAY = {busy = true, out_of_quota = true, unreachable = true}
+-- The worker itself wants another attempt, and nothing is wrong with its node.
+local GOES_ON = {next_choice = true, misfit = true}
 
 -- `cause` is {outcome, detail, error?}, and `node_id` the node at fault, or the one that hands the job back.
 function interrupting.interrupt(ctx, job, cause, node_id, reporter)
@@ -23,16 +25,21 @@ function interrupting.interrupt(ctx, job, cause, node_id, reporter)
   end
   local length = text.log_length(ctx, job)
   local progressed = length > (job.reached or 0) and not job.repeats
+  if outcome == 'next_choice' or progressed then job.misfits = nil end
   if progressed then
     job.reached = length
     blame.progress(job)
   end
   if progressed or not (TURNED_AWAY[outcome] or attempt.on_failing_node) then job.wait_until = ctx.now + job.wait end
-  if outcome ~= 'preempted' then job.avoid, job.avoid_too, job.avoid_until = node_id, nil, nil end
+  if outcome == 'misfit' then job.misfits = (job.misfits or 0) + 1 end
+  if outcome ~= 'preempted' and not GOES_ON[outcome] then
+    job.avoid, job.avoid_too, job.avoid_until = node_id, nil, nil
+  end
   slots.release(ctx, job, outcome, cause.detail, reporter)
   lanes.enqueue(ctx, job)
   if claimed and blame.FAULTS[outcome] then blame.fault(ctx, job, attempt, node_id, progressed, cause.error) end
-  if not job.ended then context.count(ctx, outcome == 'preempted' and 'preemptions' or 'interruptions') end
+  if job.ended or GOES_ON[outcome] then return end
+  context.count(ctx, outcome == 'preempted' and 'preemptions' or 'interruptions')
 end
 
 function interrupting.preempt(ctx, job, detail)

@@ -19,12 +19,13 @@ local function needs_its_weights(ctx, job)
     and tonumber(ctx.call('ZSCORE', ctx.prefix .. 'weights:' .. job.model, job.weights) or 0) > ctx.now
 end
 
--- A job on its last attempt shares its node with no job that has been in a fault, and so may have caused it.
+-- A job on its last attempt shares its node with no job that has made no progress since a fault, and so may
+-- have caused it.
 local function is_kept_apart(ctx, job, node)
-  if node.suspect then return job.faults_in_all end
+  if node.suspect then return job.faults_in_row end
   for _, id in ipairs(job.suspect and ctx.call('HKEYS', ctx.prefix .. 'live:' .. node.id) or {}) do
     local other_job = records.job(ctx, id)
-    if other_job and other_job.faults_in_all then return true end
+    if other_job and other_job.faults_in_row then return true end
   end
 end
 
