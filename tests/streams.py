@@ -1,5 +1,6 @@
 """What the reliability tests share."""
 
+from collections import defaultdict
 from contextlib import contextmanager
 
 from tasks.queue import fleet
@@ -55,6 +56,32 @@ class Reading:
         words = len(self.prompt.split())
         usage = last.usage.prompt_tokens, last.usage.completion_tokens, last.usage.total_tokens
         assert (last.choices, usage) == ([], (words, length, words + length))
+
+
+def summary_of(events):
+    """All that a client makes of a stream. Two streams with the same summary are the same answer."""
+    choices = defaultdict(lambda: {"roles": 0, "reasoning": "", "content": "", "calls": [], "finishes": []})
+    summary, ids = {"usage": [], "errors": []}, set()
+    for event in filter("[DONE]".__ne__, events):
+        if "error" in event:
+            summary["errors"].append(event["error"]["code"])
+            continue
+        ids.add(event["id"])
+        if usage := event.get("usage"):
+            summary["usage"].append((usage["prompt_tokens"], usage["completion_tokens"]))
+        for piece in event["choices"]:
+            choice, delta = choices[piece["index"]], piece.get("delta") or {}
+            assert not choice["finishes"], f"{piece} came after its choice had finished"
+            choice["roles"] += bool(delta.get("role"))
+            choice["reasoning"] += delta.get("reasoning_content") or delta.get("reasoning") or ""
+            choice["content"] += delta.get("content") or piece.get("text") or ""
+            choice["finishes"] += filter(None, [piece.get("finish_reason")])
+            for call in delta.get("tool_calls") or ():
+                if call["index"] == len(choice["calls"]):
+                    choice["calls"].append(["", ""])
+                for place, name in enumerate(("name", "arguments")):
+                    choice["calls"][call["index"]][place] += call["function"].get(name) or ""
+    return summary | {"ids": len(ids), "choices": [choices[index] for index in sorted(choices)]}
 
 
 def outcomes(cluster, job_id):

@@ -9,10 +9,23 @@ MAX_ANSWER, MAX_EMBEDDINGS = 64 << 20, 256 << 20
 
 
 @dataclass(frozen=True)
-class WorkerSettings:
+class EngineSettings:
+    """How to talk to an engine, wherever it is."""
+
     model: str | None = setting(
         None, "Hugging Face id or folder for the built-in engine; beside another engine, the model's id."
     )
+    engine_type: EngineKind | None = setting(None, "The kind of engine; by default detected.")
+    engine_api_key: str | None = setting(None, "Key that the engine asks for.")
+    engine_admin_key: str | None = setting(None, "SGLang's --admin-api-key, for flushing and aborting.")
+    tokenizer_path: str | None = setting(None, "Tokenizer for a grpc:// engine.")
+    chat_template: str | None = setting(None, "Chat template file for a grpc:// engine.")
+    health_endpoint: str | None = setting(None, "Route that probes ask; by default the engine's own.")
+    label: tuple[str, ...] = setting((), "KEY=VALUE; it wins over what the engine says. Repeatable.")
+
+
+@dataclass(frozen=True)
+class WorkerSettings(EngineSettings):
     engine: tuple[str, ...] = setting((), "URL of a running engine. Repeat it for several.")
     engine_cmd: str | None = setting(None, "Command that starts an engine; {port} is a free port.")
     bridge: bool = setting(False, "Adopt the engines that are added through POST /workers.")
@@ -22,16 +35,9 @@ class WorkerSettings:
     role: Role = setting("mixed", "Which legs of a job its nodes run.")
     name: str | None = setting(None, "The worker's name; by default its host and process id.", env="DYNO")
 
-    engine_type: EngineKind | None = setting(None, "The kind of engine; by default detected.")
-    engine_api_key: str | None = setting(None, "Key that the engine asks for.")
-    engine_admin_key: str | None = setting(None, "SGLang's --admin-api-key, for flushing and aborting.")
     engine_wait: float | None = setting(None, "Exit if the engines are not healthy after so many seconds.")
     dp_aware: bool = setting(False, "Make a node of each of the engine's data-parallel ranks.")
     bootstrap_port: int | None = setting(None, "Bootstrap port of an SGLang prefill engine.", most=65535)
-    tokenizer_path: str | None = setting(None, "Tokenizer for a grpc:// engine.")
-    chat_template: str | None = setting(None, "Chat template file for a grpc:// engine.")
-    health_endpoint: str | None = setting(None, "Route that probes ask; by default the engine's own.")
-    label: tuple[str, ...] = setting((), "KEY=VALUE; it wins over what the engine says. Repeatable.")
     priority: int = setting(50, "Nodes of lower priority take only the overflow.", most=1000)
     cost: float = setting(1.0, "At equal priority, nodes of higher cost take only the overflow.")
     policy_hint: Policy | None = setting(None, "The model's policy, if this is the first node to name one.")

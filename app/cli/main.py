@@ -25,7 +25,7 @@ COMMANDS = {
     "models": "Declare models, aliases and policies.",
     "keys": "Manage API keys and see their usage.",
     "signin": "Print a link that signs a browser in as the admin.",
-    "doctor": "Check Redis and the cluster.",
+    "doctor": "Check Redis and the cluster, or an engine.",
 }
 
 
@@ -36,7 +36,7 @@ class Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
             return None
-        if cmd_name in ("web", "worker"):
+        if cmd_name in ("web", "worker", "doctor"):
             # Before anything that holds a socket, a lock or a thread is imported.
             importlib.import_module("gevent.monkey").patch_all()
         command: click.Command = importlib.import_module(f"app.cli.{cmd_name}").command
