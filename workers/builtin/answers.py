@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator
 
 from tasks.engine import Json
 from workers.builtin.params import Chat, Generation
+from workers.builtin.parts import Parts, ToolCall
 from workers.builtin.sequence import Sequence, TokenEvent
 from workers.builtin.text import Vocabulary
 from workers.engines.chunks import usage_of
 
 
 class AnswerWriter:
-    """Each choice carries its `token_ids`, which the worker removes unless the client asked for them."""
+    """A choice carries its `token_ids`, and a chunk its choice's `prompt_tokens`. Both are for the worker."""
 
     def __init__(
         self, model: str, params: Generation, sequences: list[Sequence], vocabulary: Vocabulary
@@ -34,11 +35,12 @@ class AnswerWriter:
         head = self._head | ({"usage": None} if counted else {})
         opened = set()
         for piece in pieces:
+            own_head = head | {"prompt_tokens": self._sequences[piece.index].prompt_length}
             if self._chat and piece.index not in opened:
                 opened.add(piece.index)
-                role = {"delta": {"role": "assistant", "content": ""}}
-                yield head | {"choices": [self._choice([TokenEvent(piece.index, None, "", None)]) | role]}
-            yield head | {"choices": [self._choice([piece])]}
+                empty = self._choice([TokenEvent(piece.index, None, Parts(), None)])
+                yield own_head | {"choices": [empty | {"delta": {"role": "assistant", "content": ""}}]}
+            yield own_head | {"choices": [self._choice([piece])]}
         if counted:
             yield head | {"choices": [], "usage": self._usage()}
 
@@ -49,14 +51,14 @@ class AnswerWriter:
         return self._head | {"choices": [self._choice(each) for each in choices], "usage": self._usage()}
 
     def _choice(self, pieces: list[TokenEvent]) -> Json:
-        text = "".join(piece.text for piece in pieces)
+        parts = Parts.of([piece.parts for piece in pieces])
         choice: Json = {"index": pieces[0].index}
         if not self._chat:
-            choice["text"] = text
+            choice["text"] = parts.text
         elif self._params.stream:
-            choice["delta"] = {"content": text}
+            choice["delta"] = _delta(parts)
         else:
-            choice["message"] = {"role": "assistant", "content": text}
+            choice["message"] = _message(parts)
         choice |= {"logprobs": self._logprobs(pieces), "finish_reason": pieces[-1].finish}
         choice["token_ids"] = [piece.token for piece in pieces if piece.token is not None]
         return choice
@@ -93,8 +95,33 @@ class AnswerWriter:
 
     def _usage(self) -> Json:
         prompts = self._sequences[:: self._params.n]
-        return usage_of(
+        usage = usage_of(
             prompt=sum(sequence.prompt_length for sequence in prompts),
             completion=sum(sequence.generated for sequence in self._sequences),
             cached=sum(sequence.cached or 0 for sequence in prompts),
         )
+        if reasoning := sum(sequence.parser.reasoning_tokens for sequence in self._sequences):
+            usage["completion_tokens_details"] = {"reasoning_tokens": reasoning}
+        return usage
+
+
+def _delta(parts: Parts) -> Json:
+    calls = [{"index": index} | _call(call) for index, call in enumerate(parts.calls)]
+    return _given(reasoning_content=parts.reasoning, content=parts.text, tool_calls=calls) or {"content": ""}
+
+
+def _message(parts: Parts) -> Json:
+    message = {"role": "assistant", "content": parts.text or (None if parts.calls else "")}
+    return message | _given(reasoning_content=parts.reasoning, tool_calls=list(map(_call, parts.calls)))
+
+
+def _call(call: ToolCall) -> Json:
+    return {
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+
+
+def _given(**fields: object) -> Json:
+    return {name: value for name, value in fields.items() if value}

@@ -11,8 +11,11 @@ from tasks.runtime.errors import Refusal
 from workers.builtin import kv_file
 from workers.builtin.answers import AnswerWriter
 from workers.builtin.architectures import labels
+from workers.builtin.chat_template import ChatTemplate
+from workers.builtin.grammars import grammar_for
 from workers.builtin.loaded_model import LoadedModel
 from workers.builtin.params import MOST_CHOICES, Chat, Completion, invalid, parse, too_long
+from workers.builtin.parts import AnswerParser, Layout, Parts
 from workers.builtin.prompts import Prompter
 from workers.builtin.sampling import Sampler
 from workers.builtin.scheduler import Scheduler
@@ -45,6 +48,7 @@ class GenerationService:
         ends = chosen.get("eos_token_id", tokenizer.eos_token_id)
         self._end_tokens = [ends] if isinstance(ends, int) else ends or []
         self._vocabulary = Vocabulary(tokenizer, network.config.vocab_size, self._end_tokens)
+        self._template = ChatTemplate(tokenizer, self._vocabulary)
         self._labels = labels(model, network)
         self._runner = LoadedModel(network, settings, slots)
         self._prompter = Prompter(tokenizer, self._vocabulary.size, self._runner.context)
@@ -56,7 +60,7 @@ class GenerationService:
         runner, settings = self._runner, self._settings
         tcp = settings.kv_port is not None if self._role == "prefill" else bool(settings.kv_secret)
         return {
-            "endpoints": [CHAT, COMPLETIONS] if self._prompter.chats else [COMPLETIONS],
+            "endpoints": [CHAT, COMPLETIONS] if self._template.exists else [COMPLETIONS],
             "slots": self._slots,
             "weights": self._weights,
             "labels": {
@@ -98,30 +102,29 @@ class GenerationService:
         params = parse(kind, request.body, self._defaults)
         params.check()
         sequences = self._sequences(params, request.orders.get("salt") or "")
-        prompt_tokens = sum(sequence.prompt_length for sequence in sequences[:: params.n])
         openings = self._openings(params, sequences, request.orders.get("resume"))
         if request.orders.get("prefill"):
-            return self._prefill(request, sequences[:: params.n]) | {"prompt_tokens": prompt_tokens}
+            firsts = sequences[:: params.n]
+            return self._prefill(request, firsts) | {"prompt_tokens": sum(s.prompt_length for s in firsts)}
         if handoff := request.orders.get("handoff"):
             self._take_over(handoff, sequences, params.n)
 
         answer = AnswerWriter(self._model, params, sequences, self._vocabulary)
         if params.stream:
-            return self._stream(request, answer, openings, sequences, prompt_tokens)
+            return self._stream(request, answer, openings, sequences)
         with self._running(sequences):
             return answer.whole(self._pieces(request, openings, sequences))
 
     def _sequences(self, params: Chat | Completion, salt: str) -> list[Sequence]:
         """`n` for each prompt. Everything that can be refused is refused here, before any work."""
         if isinstance(params, Chat):
-            source, prompts = "messages", [self._prompter.chat(params)]
+            tokens, layout = self._prompter.chat(params, self._template)
+            source, prompts = "messages", [tokens]
             limit = params.max_completion_tokens or params.max_tokens
             limit_name = "max_completion_tokens" if params.max_completion_tokens else "max_tokens"
         else:
-            source, prompts = (
-                "prompt",
-                self._prompter.texts("prompt", params.prompt, MOST_CHOICES // params.n),
-            )
+            source, layout = "prompt", Layout(continues_text=True)
+            prompts = self._prompter.texts("prompt", params.prompt, MOST_CHOICES // params.n)
             limit, limit_name = params.max_tokens, "max_tokens"
         context, longest = self._runner.context, max(map(len, prompts))
         if longest == context:
@@ -133,9 +136,8 @@ class GenerationService:
                 "logit_bias", f"has a token outside the model's vocabulary of {self._vocabulary.size}"
             )
         limit = limit or (context if isinstance(params, Chat) else COMPLETION_TOKENS)
-        grammar = None if params.schema is None else self._vocabulary.grammar(params.schema)
+        grammar = grammar_for(params, layout, self._vocabulary)
         seed = secrets.randbits(64) if params.seed is None else params.seed
-        continues_text = not isinstance(params, Chat) or params.continue_final_message
         events: SimpleQueue[Event] = SimpleQueue()
         return [
             Sequence(
@@ -144,8 +146,11 @@ class GenerationService:
                 prompt_length=len(prompt),
                 max_tokens=min(limit, context - len(prompt)),
                 end_tokens=frozenset(() if params.ignore_eos and not grammar else self._end_tokens),
-                sampler=Sampler(params, f"{seed}:{choice}", prompt, grammar and grammar.deep_copy()),
-                text=TextStream(self._vocabulary, params.stops, continues_text),
+                # The worker continues a choice as a request of its own, with this seed.
+                sampler=Sampler(params, seed + choice, prompt, grammar and grammar.deep_copy()),
+                parser=AnswerParser(
+                    TextStream(self._vocabulary, params.stops, layout.continues_text), layout
+                ),
                 events=events,
                 salt=salt,
             )
@@ -159,16 +164,12 @@ class GenerationService:
         """What precedes the first new token: an echo, and what an interrupted answer had not sent yet."""
         openings = []
         for sequence in sequences:
-            text = (
-                self._prompter.decode(sequence.tokens)
-                if isinstance(params, Completion) and params.echo
-                else ""
-            )
+            echoes = isinstance(params, Completion) and params.echo
+            parts = Parts(self._prompter.decode(sequence.tokens) if echoes else "")
             if resume:
-                sent = [sequence.append(token) for token in resume["token_ids"] if not sequence.finish]
-                text = (text + "".join(sent))[resume["characters"] :]
-            if text or sequence.finish:
-                openings.append(TokenEvent(sequence.index, None, text, sequence.finish))
+                parts = _unseen(sequence, parts, resume)
+            if any(parts) or sequence.finish:
+                openings.append(TokenEvent(sequence.index, None, parts, sequence.finish))
         return openings
 
     def _prefill(self, request: EngineRequest, sequences: list[Sequence]) -> Json:
@@ -197,13 +198,9 @@ class GenerationService:
         answer: AnswerWriter,
         openings: list[TokenEvent],
         sequences: list[Sequence],
-        prompt_tokens: int,
     ) -> Generator[Json, None, None]:
-        note = {"prompt_tokens": prompt_tokens}
         with self._running(sequences):
-            for chunk in answer.chunks(self._pieces(request, openings, sequences)):
-                yield chunk | note
-                note = {}
+            yield from answer.chunks(self._pieces(request, openings, sequences))
 
     def _pieces(
         self, request: EngineRequest, openings: list[TokenEvent], sequences: list[Sequence]
@@ -224,6 +221,17 @@ class GenerationService:
         finally:
             for sequence in sequences:
                 sequence.cancelled = True
+
+
+def _unseen(sequence: Sequence, echo: Parts, resume: Json) -> Parts:
+    """Goes through an interrupted answer's tokens again, and returns what its client has not had of them."""
+    whole = Parts.of(
+        [echo, *(sequence.append(token) for token in resume["token_ids"] if not sequence.finish)]
+    )
+    text, reasoning = resume["text"], resume["reasoning"]
+    if not (whole.text.startswith(text) and whole.reasoning.startswith(reasoning)):
+        raise Refusal(400, "cannot_continue", "The answer's tokens do not spell what its client has seen.")
+    return Parts(whole.text[len(text) :], whole.reasoning[len(reasoning) :], whole.calls)
 
 
 def _next_event(request: EngineRequest, events: SimpleQueue[Event]) -> TokenEvent | Prefilled:

@@ -11,6 +11,7 @@ from tasks.runtime.errors import Refusal
 
 MOST_CHOICES = 128
 MOST_INPUTS = 2048
+MOST_TOOLS = 512
 
 # They describe the request, or tune a provider's storage and billing; the answer is the same without them.
 _HARMLESS = {
@@ -26,7 +27,7 @@ _HARMLESS = {
     "store",
     "user",
 }
-# Features that the engine lacks, with the values that do not ask for them.
+# Features that the engine or an endpoint lacks, with the values that do not ask for them.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
     "function_call": ("none", "auto"),
@@ -113,11 +114,41 @@ class TextPart(Struct):
     text: str
 
 
+class Function(Struct, omit_defaults=True):
+    name: Annotated[str, Meta(pattern=r"\A[a-zA-Z0-9_.:/-]{1,128}\Z")]
+    description: str | None = None
+    parameters: Json | None = None
+    strict: bool | None = None
+
+
+class Tool(Struct):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(Struct):
+    name: str
+    arguments: str | None = None
+
+
+class EarlierCall(Struct):
+    function: CalledFunction
+    id: str = ""
+
+
 class Message(Struct):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[TextPart] | None = None
     name: str | None = None
-    tool_calls: Annotated[list[Any], Meta(max_length=0)] | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None  # vLLM's name for it
+    tool_calls: list[EarlierCall] | None = None
+    tool_call_id: str | None = None
+
+    @property
+    def text(self) -> str:
+        content = self.content or ""
+        return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 class Chat(Generation, kw_only=True):
@@ -128,10 +159,21 @@ class Chat(Generation, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Json = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    tools: Annotated[list[Tool], Meta(max_length=MOST_TOOLS)] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
 
     def check(self) -> None:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs` to be true")
+        if self.tool_choice not in ("auto", "none") and not self.callable:
+            raise invalid("tool_choice", "asks for a function that `tools` does not have")
+
+    @property
+    def callable(self) -> list[Function]:
+        named = self.tool_choice.function.name if isinstance(self.tool_choice, Tool) else None
+        return [tool.function for tool in self.tools if named in (None, tool.function.name)]
 
     @property
     def logprob_count(self) -> int | None:
@@ -165,6 +207,10 @@ def invalid(param: str, problem: str, code: str = "invalid_value") -> Refusal:
     return Refusal(400, code, f"`{param}` {problem.rstrip('.')}.", param=param)
 
 
+def unsupported(param: str, problem: str) -> Refusal:
+    return invalid(param, problem, "unsupported_parameter")
+
+
 def too_long(param: str, problem: str, context: int) -> Refusal:
     problem = f"{problem}, but this model's maximum context length is {context} tokens"
     return invalid(param, problem, "context_length_exceeded")
@@ -181,7 +227,7 @@ def parse(kind: type[Params], body: Json, defaults: Json | None = None) -> Param
             and name not in _HARMLESS
             and value not in _NEUTRAL.get(name, ())
         ):
-            raise invalid(name[:100], "is not supported by the built-in engine", "unsupported_parameter")
+            raise unsupported(name[:100], "is not supported by the built-in engine")
     try:
         return msgspec.convert((defaults or {}) | given, kind, str_keys=True)
     except msgspec.ValidationError as error:

@@ -1,14 +1,14 @@
 """From a request's messages, texts or token ids to the token ids of its prompts."""
 
-import inspect
 from typing import Any
 
+from workers.builtin.chat_template import ChatTemplate
 from workers.builtin.params import Chat, Texts, invalid, too_long
+from workers.builtin.parts import Layout
 
 
 class Prompter:
     def __init__(self, tokenizer: Any, vocabulary_size: int, context: int) -> None:
-        self._tokenizer = tokenizer
         self._size = vocabulary_size
         self._context = context
         # transformers' wrapper reconfigures the tokenizer on every call, which threads cannot share.
@@ -16,41 +16,12 @@ class Prompter:
         self._encoder.no_truncation()
         self._encoder.no_padding()
         self._most_characters = context * max(map(len, tokenizer.get_vocab()))
-        # Among them is the template itself, which a client must not replace.
-        self._reserved = {"messages", "self", *inspect.signature(tokenizer.apply_chat_template).parameters}
 
-    @property
-    def chats(self) -> bool:
-        return bool(self._tokenizer.chat_template)
-
-    def chat(self, params: Chat) -> list[int]:
-        if not self.chats:
-            raise invalid("messages", "needs a chat template, and this model has none: use /v1/completions")
-        if reserved := self._reserved & params.chat_template_kwargs.keys():
-            raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
-        messages = []
-        for message in params.messages:
-            content = message.content or ""
-            messages.append(
-                {
-                    "role": "system" if message.role == "developer" else message.role,
-                    "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-                }
-                | ({"name": message.name} if message.name else {})
-            )
-        self._check_characters("messages", sum(len(message["content"]) + 1 for message in messages))
-        opens_turn = params.add_generation_prompt
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=not params.continue_final_message if opens_turn is None else opens_turn,
-                continue_final_message=params.continue_final_message,
-                **params.chat_template_kwargs,
-            )
-        except Exception as error:  # a template raises whatever it likes
-            raise invalid("messages", f"does not fit the model's chat template: {str(error)[:300]}") from None
-        return self._checked("messages", self._encode("messages", text, special_tokens=False))
+    def chat(self, params: Chat, template: ChatTemplate) -> tuple[list[int], Layout]:
+        self._check_characters("messages", sum(len(message.text) + 1 for message in params.messages))
+        text = template.render(params)
+        tokens = self._checked("messages", self._encode("messages", text, special_tokens=False))
+        return tokens, template.layout(params, text)
 
     def texts(self, param: str, given: Texts, most: int) -> list[list[int]]:
         """OpenAI's four forms: a text, token ids, or a list of either."""

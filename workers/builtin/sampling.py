@@ -24,7 +24,7 @@ class Logprobs:
 
 
 class Sampler:
-    def __init__(self, params: Generation, seed: str, prompt: list[int], grammar: Any | None) -> None:
+    def __init__(self, params: Generation, seed: int, prompt: list[int], grammar: Any | None) -> None:
         self._params = params
         self._seed = seed
         self._grammar = grammar
@@ -108,7 +108,8 @@ class Sampler:
 
     def _grammar_failure(self) -> Refusal:
         assert self._grammar is not None
-        return invalid("response_format", f"could not be followed: {self._grammar.get_error()[:300]}")
+        param = "tools" if self._params.schema is None else "response_format"
+        return invalid(param, f"could not be followed: {self._grammar.get_error()[:300]}")
 
 
 def _at_least(scores: torch.Tensor, least: torch.Tensor) -> torch.Tensor:

@@ -135,15 +135,15 @@ class Scheduler:
             return
         try:
             token, logprobs = sequence.sampler.pick(logits)
-            offset = sequence.text.length
-            text = sequence.append(token)
+            offset = sequence.parser.length
+            parts = sequence.append(token)
         except Refusal as refusal:
             self._retire(sequence)
             sequence.events.put(refusal)
             return
         if sequence.finish:
             self._retire(sequence)
-        sequence.events.put(TokenEvent(sequence.index, token, text, sequence.finish, logprobs, offset))
+        sequence.events.put(TokenEvent(sequence.index, token, parts, sequence.finish, logprobs, offset))
 
     def _retire(self, sequence: Sequence) -> None:
         self.running.remove(sequence)

@@ -6,17 +6,17 @@ from queue import SimpleQueue
 
 import torch
 
+from workers.builtin.parts import AnswerParser, Parts
 from workers.builtin.sampling import Logprobs, Sampler
-from workers.builtin.text import TextStream
 
 
 @dataclass(frozen=True)
 class TokenEvent:
-    """One more step of an answer. Its text is empty while a character or a stop string is incomplete."""
+    """One more step of an answer. It shows nothing while a character, stop string or call is incomplete."""
 
     index: int
     token: int | None
-    text: str
+    parts: Parts
     finish: str | None
     logprobs: Logprobs | None = None
     offset: int = 0  # of the token, in the answer's text
@@ -43,7 +43,7 @@ class Sequence:
     max_tokens: int
     end_tokens: frozenset[int]
     sampler: Sampler
-    text: TextStream
+    parser: AnswerParser
     events: SimpleQueue[Event]
     salt: str = ""  # only sequences with the same share blocks
     prefill_only: bool = False
@@ -61,8 +61,8 @@ class Sequence:
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
 
-    def append(self, token: int) -> str:
-        """Add a token, and return the text that may now be sent.
+    def append(self, token: int) -> Parts:
+        """Add a token, and return what may now be sent.
 
         All state follows from the tokens, so appending an interrupted answer's restores it exactly.
         """
@@ -70,7 +70,9 @@ class Sequence:
         self.sampler.accept(token)
         ended = token in self.end_tokens
         last = ended or self.generated >= self.max_tokens
-        text = self.text.add(None if ended else token, last)
-        if last or self.text.stopped:
-            self.finish = "stop" if ended or self.text.stopped else "length"
-        return text
+        parts = self.parser.add(None if ended else token, last)
+        if ended or self.parser.stopped:
+            self.finish = "tool_calls" if parts.calls else "stop"
+        elif last:
+            self.finish = "length"
+        return parts

@@ -7,12 +7,6 @@ from typing import Any
 import llguidance
 import llguidance.hf
 
-from tasks.engine import Json
-from workers.builtin.params import invalid
-
-# Free whitespace would let a small model fill its answer with blanks.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
 
 class Vocabulary:
     """The bytes of each token, from which text and grammars both follow."""
@@ -42,16 +36,15 @@ class Vocabulary:
             return content[1:]
         return content
 
-    def grammar(self, schema: Json) -> Any:
-        try:
-            grammar = llguidance.LLMatcher.grammar_from_json_schema(schema, defaults=_JSON_STYLE)
-        except ValueError as error:
-            raise invalid("response_format", f"has a schema that cannot be read: {error}") from None
+    def tags(self, *names: str) -> dict[int, str]:
+        """By token, if each is a token of its own, which a grammar can tell from text. Otherwise none."""
+        tags = {self._tokenizer.token_to_id(name): name for name in names}
+        return tags if None not in tags and all(map(self._guidance.is_special_token, tags)) else {}
+
+    def matcher(self, lark: str) -> Any:
         limits = llguidance.LLParserLimits(verbose_errors=False)
-        matcher = llguidance.LLMatcher(self._guidance, grammar, log_level=0, limits=limits)
-        if matcher.is_error():
-            raise invalid("response_format", f"has a schema that cannot be used: {matcher.get_error()[:300]}")
-        return matcher
+        grammar = llguidance.LLMatcher.grammar_from_lark(lark)
+        return llguidance.LLMatcher(self._guidance, grammar, log_level=0, limits=limits)
 
 
 class TextStream:
@@ -66,13 +59,16 @@ class TextStream:
         self.length = 0  # of all that was decoded, held back or not
         self.stopped = False
 
-    def add(self, token: int | None, last: bool) -> str:
+    def decode(self, token: int | None, last: bool) -> str:
         content = b""
         if token is not None:
             content = self._vocabulary.content(token, self._opening)
             self._opening = self._opening and not self._vocabulary.content(token, False)
         new = self._decoder.decode(content, last)
         self.length += len(new)
+        return new
+
+    def until_stop(self, new: str, last: bool) -> str:
         text = self._held + new
         if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
             self.stopped = True
@@ -82,7 +78,8 @@ class TextStream:
         return text[:safe]
 
     def _safe_length(self, text: str) -> int:
-        for start in range(len(text)):
+        longest = max(map(len, self._stops), default=0)
+        for start in range(max(0, len(text) - longest), len(text)):
             tail = text[start:]
             if any(stop.startswith(tail) for stop in self._stops):
                 return start

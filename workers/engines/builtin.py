@@ -1,6 +1,7 @@
 """The built-in engine: torch and transformers in a child process, reached like any other engine."""
 
 from contextlib import closing
+from dataclasses import asdict
 
 from tasks.engine import (
     Call,
@@ -87,7 +88,7 @@ def _body(call: Call) -> Json:
     if ORDERS in call.body:  # or a client could send the engine to any address for a KV cache
         message = f"`{ORDERS}` is not supported by the built-in engine."
         raise bad_request(message, param=ORDERS, code="unsupported_parameter")
-    resume = call.resume and {"token_ids": call.resume.token_ids, "characters": len(call.resume.text)}
+    resume = call.resume and asdict(call.resume)
     body = dict(call.body)
     own_salt = body.pop("cache_salt", None)
     return body | {ORDERS: {"resume": resume, "salt": call.salt or (own_salt and str(own_salt))}}

@@ -13,3 +13,10 @@ def local(tiny_model):
     from tests.workers.builtin.tiny import Local
 
     return Local(tiny_model)
+
+
+@pytest.fixture(scope="session")
+def reciter_model(tmp_path_factory):
+    from tests.workers.builtin.reciter import save_reciter
+
+    return save_reciter(tmp_path_factory.mktemp("reciter"))

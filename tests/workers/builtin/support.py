@@ -1,7 +1,7 @@
 """Driving the built-in engine through its adapter, as a worker does. Nothing here imports torch."""
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Leg, Resume, Unreachable
 from tests.support import until
@@ -55,9 +55,11 @@ class Heard:
     token_ids: list
     finish: str | None
     usage: dict | None
+    reasoning: str = ""
+    calls: list = field(default_factory=list)
 
     def resume(self):
-        return Resume(self.text, len(self.token_ids), self.token_ids)
+        return Resume(self.text, len(self.token_ids), self.token_ids, self.reasoning)
 
 
 def hear(outputs):
@@ -65,9 +67,13 @@ def hear(outputs):
     for output in outputs:
         if usage := output.data.get("usage"):
             heard.usage = {name: count for name, count in usage.items() if name.endswith("_tokens")}
+            heard.usage |= usage.get("completion_tokens_details", {})
         for choice in output.data["choices"]:
             if choice["index"] == 0:
-                heard.text += choice["delta"]["content"] if "delta" in choice else choice["text"]
+                delta = choice.get("delta") or {"content": choice["text"]}
+                heard.text += delta.get("content", "")
+                heard.reasoning += delta.get("reasoning_content", "")
+                heard.calls += [call["function"] for call in delta.get("tool_calls", ())]
                 heard.token_ids += output.token_ids
                 heard.finish = choice["finish_reason"]
     return heard

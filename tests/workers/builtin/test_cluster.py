@@ -13,6 +13,7 @@ from tests.app.cli.running import private_cluster, start_up
 from tests.cluster import Cluster, Process, text_of
 from tests.redis_server import RedisServer
 from tests.support import until
+from tests.workers.builtin import reciter
 from tests.workers.builtin.support import MODEL, SECRET
 from tests.workers.builtin.tiny import generate, prompt_of, reference
 
@@ -71,6 +72,48 @@ def test_a_real_model_answers_as_generate_does_whether_mixed_interrupted_or_spli
     assert split.parse().usage.prompt_tokens_details.cached_tokens >= 32
     assert [attempt["prefill"]["protocol"] for attempt in attempts(web, split)] == ["ipc"]
     assert chat.create(**sampled).choices == sampled_when_mixed
+
+
+def test_reasoning_and_calls_survive_a_kill(cluster, tmp_path):
+    pieces = ["<think>", "Well", " hm", " hm", " hm", *reciter.ANSWER[len(reciter.THOUGHT) - 2 :]]
+    model = str(reciter.save_reciter(tmp_path / "model", pieces))
+    workers = [cluster.worker(name=name, model=model, device="cpu", threads=1, wait=False) for name in "ab"]
+    web = cluster.web()
+    for worker in workers:
+        cluster.wait_ready(worker)
+    fleet.pause_nodes(cluster.store, [cluster.node("b")], True)
+    # It says "hm" until the penalty outweighs the bias: too long for any machine to end before the kill.
+    musing = {"logit_bias": {reciter.token_of(" hm", pieces): 1.4995}, "frequency_penalty": 0.001}
+    asked = {"model": model, "messages": STORY, "tools": reciter.TOOLS, "temperature": 0} | musing
+
+    chat = web.openai().chat.completions
+    with chat.stream(**asked, stream_options={"include_usage": True}) as stream:
+        chunks = (event.chunk for event in stream if event.type == "chunk")
+        seen = [next(chunks) for _ in range(5)]
+        workers[0].kill()
+        fleet.forget_node(cluster.store, cluster.node("a"))
+        fleet.pause_nodes(cluster.store, [cluster.node("b")], False)
+        seen += chunks
+        answer = stream.get_final_completion()
+
+    [choice] = answer.choices
+    assert choice.message.reasoning_content == "Well" + " hm" * 1500
+    assert (choice.message.content, choice.finish_reason) == (reciter.CONTENT, "tool_calls")
+    calls = [call.function.model_dump(include={"name", "arguments"}) for call in choice.message.tool_calls]
+    assert calls == reciter.CALLS
+    assert answer.usage.completion_tokens_details.reasoning_tokens == 1503
+    assert answer.usage.completion_tokens == 1503 + 14
+    assert len({chunk.id for chunk in seen}) == 1
+    attempts = web.result(answer.id.removeprefix("chatcmpl-"))["attempts"]
+    assert [(attempt["node"], attempt.get("way")) for attempt in attempts] == [("a", None), ("b", "ids")]
+
+    # The client's own message goes back as it is.
+    results = [
+        {"role": "tool", "tool_call_id": call.id, "content": "fine"} for call in choice.message.tool_calls
+    ]
+    again = chat.create(**asked | {"messages": [*STORY, choice.message, *results], "max_tokens": 2})
+    assert again.usage.prompt_tokens > answer.usage.total_tokens
+    assert again.choices[0].message.reasoning_content == "Well"
 
 
 def test_up_serves_a_split_model(tmp_path, tiny_model, local):

@@ -1,3 +1,5 @@
+from dataclasses import asdict
+
 import pytest
 
 from tasks.runtime.errors import Refusal
@@ -13,6 +15,8 @@ TOOLS = [{"type": "function", "function": {"name": "f"}}]
     [
         ("tools", TOOLS),
         ("tool_choice", "required"),
+        ("reasoning_effort", "high"),
+        ("messages", [{"role": "tool", "content": "a"}]),
         ("best_of", 2),
         ("made_up", 1),
         ("kv_transfer_params", {"remote_host": "elsewhere"}),
@@ -127,7 +131,5 @@ def test_an_answer_continues_exactly_from_every_point(local, body, finish):
     assert 3 < len(undisturbed.token_ids) < 45
     for cut in range(len(outputs)):
         before = hear(outputs[:cut])
-        rest = local.outputs(
-            {"resume": {"token_ids": before.token_ids, "characters": len(before.text)}}, **body
-        )
+        rest = local.outputs({"resume": asdict(before.resume())}, **body)
         assert hear(outputs[:cut] + rest) == undisturbed

@@ -26,7 +26,7 @@ def schema_format(schema):
 
 
 def draws(logits, count, **params):
-    sampler, drawn = Sampler(Completion(prompt="", **params), "seed", [], None), Counter()
+    sampler, drawn = Sampler(Completion(prompt="", **params), 1, [], None), Counter()
     for _ in range(count):
         token, _ = sampler.pick(logits)
         sampler.accept(token)

@@ -9,7 +9,8 @@ def pieces(tokenizer, tokens, stops=(), continues_text=False):
     stream, sent = TextStream(Vocabulary(tokenizer, 300, [END]), stops, continues_text), []
     for position, token in enumerate(tokens, 1):
         if not stream.stopped:
-            sent.append(stream.add(token, position == len(tokens)))
+            last = position == len(tokens)
+            sent.append(stream.until_stop(stream.decode(token, last), last))
     return sent
 
 

@@ -1,5 +1,6 @@
 import os
 import socket
+from dataclasses import asdict
 
 import pytest
 
@@ -53,7 +54,7 @@ def test_a_split_job_is_a_mixed_one_and_decode_computes_no_prompt(local, prefill
 def test_a_split_job_can_be_resumed(local, prefill, decode, cut):
     outputs = local.outputs(**BODY)
     before = hear(outputs[:cut])
-    resume = {"token_ids": before.token_ids, "characters": len(before.text)}
+    resume = asdict(before.resume())
     rest = decode.outputs(handoff(prefill, resume=resume, **BODY), **BODY)
     assert hear(outputs[:cut] + rest) == hear(outputs)
     assert decode.service.load()["prompt_tokens_computed"] == 0
