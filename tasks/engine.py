@@ -172,6 +172,7 @@ class Continuation:
     # The engine takes the tokens so far for its own answer: it holds limits, stop strings, a grammar and
     # usage across the seam. Otherwise it takes them for prompt, and the worker does all that.
     exact: bool = False
+    unsent: str = ""  # in the body after `Resume.last_part`: the engine held it back, so the worker sends it
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Stand-ins for real engines: the routes, fields and quirks that inferq's adapters rely on.
 
-vllm follows vLLM 0.35, sglang SGLang 1.0 (sglang-old its former route names), and llamacpp and ollama the
+vllm follows vLLM 0.36, sglang SGLang 1.0 (sglang-old its former route names), and llamacpp and ollama the
 answers of the real servers. In --model, "base,extra" makes `extra` a LoRA adapter or a second model.
 """
 

@@ -45,6 +45,8 @@ class Job:
     prefilled: bool = False  # its prompt was computed elsewhere
     plans: dict | None = None  # each choice's tokens, for an answer with parts
     continues: bool = False  # such an answer had begun
+    keeps_back: int = 0  # characters, whether or not they could begin a stop string
+    newest: str = ""  # the token just made, before a stop string's part in it is held back
     finish: dict = field(default_factory=dict)  # by choice
 
 
@@ -207,10 +209,11 @@ class Model:
             sent += 1
             for choice, seed in list(seeds.items()):
                 token = job.plans and job.plans[choice][sent - 1]
-                piece = token or text.token_at(seed, start + sent - 1)[skip:]
+                piece = job.newest = token or text.token_at(seed, start + sent - 1)[skip:]
                 if job.stop and not (token and token.kind != "content"):
                     last = sent == job.limit or start + sent == length
-                    piece, unsent[choice], stopped = _cut(unsent[choice] + piece, job.stop, last)
+                    last = last or bool(token and job.plans[choice][sent].kind != "content")
+                    piece, unsent[choice], stopped = _cut(unsent[choice] + piece, job, last)
                     piece = Token(piece, "content") if token else piece
                     if stopped:
                         job.finish[choice] = "stop"
@@ -221,10 +224,11 @@ class Model:
             skip = 0
 
 
-def _cut(pending, stops, last):
+def _cut(pending, job, last):
     """What may be sent, what might still become a stop string, and whether one was met."""
-    if found := [at for stop in stops if (at := pending.find(stop)) >= 0]:
+    if found := [at for stop in job.stop if (at := pending.find(stop)) >= 0]:
         return pending[: min(found)], "", True
-    starts = (at for at in range(len(pending)) if any(stop.startswith(pending[at:]) for stop in stops))
+    starts = (at for at in range(len(pending)) if any(stop.startswith(pending[at:]) for stop in job.stop))
     at = len(pending) if last else next(starts, len(pending))
+    at = at if last else min(at, max(len(pending) - job.keeps_back, 0))
     return pending[:at], pending[at:], False

@@ -23,6 +23,8 @@ class Options:
     reasoning: int = 0  # tokens of it, at the start of every chat answer
     template: str = "open"  # what it does with a last assistant message: open, trims, closes or refuses
     default_limit: int = 0  # the most tokens for a request that names no limit
+    prompt_ids: int = 0  # vllm: a chat takes ids as its prompt, as it does anyway in a split job
+    parser: str = "follows"  # vllm: it follows the prompt, "strips" first white space too, or "ignores" it
     hybrid: int = 0  # vllm: its blocks hold a quarter of the tokens that their size suggests
     dimensions: int = 8  # of an embedding
 

@@ -1,10 +1,13 @@
 """What the simulated model says: a pure function of the prompt and the position."""
 
+import functools
 import re
 import zlib
 
 WORDS = ("river", "stone", "café", "north", "amber", "quiet", "field", "light", "cedar", "ocean", "paper")
 FIRST_TOKEN = re.compile(rf" (?:{'|'.join(WORDS)})-0")
+ANSWER_TOKEN = re.compile(rf" ({'|'.join(WORDS)})-(0|[1-9][0-9]*)")
+ANY_TOKEN = re.compile(r" ?[^\s<]{1,32}|</?\w{1,16}>|.", re.DOTALL)
 DEFAULT_LENGTH = 16
 
 
@@ -43,8 +46,28 @@ def split(text):
     return text, 0, 0
 
 
-def token_id(word):
-    return zlib.crc32(word.strip().encode(errors="replace")) % 50_000
+@functools.lru_cache(4096)
+def token_id(token):
+    """Any process can read it back: it is even for a word of an answer, and else holds the token's bytes."""
+    if word := ANSWER_TOKEN.fullmatch(token):
+        return 2 * (int(word[2]) * len(WORDS) + WORDS.index(word[1]))
+    return 2 * int.from_bytes(b"\1" + token.encode(errors="replace")) + 1
+
+
+def token_of(number):
+    value, as_bytes = divmod(number, 2)
+    if as_bytes:
+        return value.to_bytes((value.bit_length() + 7) // 8)[1:].decode(errors="replace")
+    position, word = divmod(value, len(WORDS))
+    return f" {WORDS[word]}-{position}"
+
+
+def tokenize(text):
+    return list(map(token_id, ANY_TOKEN.findall(text)))
+
+
+def detokenize(ids):
+    return "".join(map(token_of, ids))
 
 
 def embedding(text, size=8):

@@ -7,6 +7,7 @@ from tasks.engine import Fault, Json, Output, Outputs, Rejected, Resume
 from tasks.queue.answers import as_chunks
 from workers.attempts.choices import REASONING_FIELDS, finish_chunk, reasoning_of, shown_by, text_of
 from workers.attempts.json_rest import GrowingJson, JsonFormat
+from workers.attempts.unsent import after_unsent
 from workers.attempts.ways import Rest
 
 _LONGEST_STOP = 256
@@ -25,6 +26,8 @@ def fitted(outputs: Outputs, rest: Rest) -> Outputs:
         if resume and not rest.exact:
             stop = Output(finish_chunk(endpoint, 0, "stop"), tokens=0)
             chunks = _without_overlap(_in_order(chunks, resume), rest.overlap)
+            if rest.unsent:
+                chunks = after_unsent(chunks, rest.unsent, endpoint, resume, body.get("stop"), stop)
             chunks = _until_stop_string(chunks, body.get("stop"), resume.last_part + rest.overlap, stop)
             if rest.json:
                 chunks = _as_valid_json(chunks, rest.json, resume.text + rest.overlap, stop)

@@ -47,6 +47,7 @@ class Rest:
     way: Way | None = None  # None for a choice that had not begun
     exact: bool = False  # as in `Continuation`
     overlap: str = ""  # the client has seen it and the engine has not, so the engine must write it again
+    unsent: str = ""  # as in `Continuation`
     json: json_rest.JsonFormat | None = None  # what the whole must be, since the rest has no grammar
 
 
@@ -143,9 +144,8 @@ def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | N
             )
             call = replace(rest.call, body=found.body, resume=resume)
             overlap = whole.last_part[len(resume.last_part) :]
-            return replace(
-                rest, call=call, carried=carried, way=found.way, exact=found.exact, overlap=overlap
-            )
+            rest = replace(rest, call=call, carried=carried, way=found.way, exact=found.exact)
+            return replace(rest, overlap=overlap, unsent=found.unsent)
     return None
 
 

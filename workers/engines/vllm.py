@@ -17,11 +17,12 @@ from tasks.engine import (
     Json,
     Outputs,
 )
-from workers.engines import continuation, counts, metrics, signs
+from workers.engines import continuation, counts, metrics
 from workers.engines.facts import GPU_PACE, nested, positive, text_labels
 from workers.engines.openai import OpenAIEngine
+from workers.engines.vllm_ids import take_ids, with_first_space
+from workers.engines.vllm_proofs import PROMPT_IDS, TRANSFER, Proofs
 
-TRANSFER = "kv_transfer_params"
 TRANSFER_ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 ASK_FOR_BLOCKS = {
     "do_remote_decode": True,
@@ -113,12 +114,25 @@ class VllmEngine(OpenAIEngine):
         if self.require(reply, "/reset_prefix_cache").object().get("success") is False:
             raise EngineError("vLLM kept its cache, because running requests hold blocks.")
 
+    def continuation(self, call: Call) -> Continuation | None:
+        proofs = Proofs(self, call)
+        if not continuation.can_be_prompt(call):
+            return None
+        if "continuation" in self.spec.labels or proofs.word is None:
+            return super().continuation(call)
+        return proofs.by_ids() or proofs.by_text()
+
     def continue_chat(self, call: Call) -> Continuation | None:
-        return continuation.unseen(call, "flags")
+        """Where `/tokenize` is out of reach."""
+        found = continuation.unseen(call, "flags")
+        return found if found and self.counts_as_open(call) else None
 
     def default_limit(self, call: Call) -> int | None:
-        unnamed = call.endpoint == COMPLETIONS and "max_tokens" not in call.body
-        return continuation.COMPLETION_TOKENS if unnamed else None
+        if call.body.get("max_tokens") or call.body.get("max_completion_tokens"):
+            return None
+        if call.endpoint == COMPLETIONS:
+            return continuation.COMPLETION_TOKENS
+        return Proofs(self, call).default_limit()
 
     def request_body(self, call: Call) -> Json:
         body = super().request_body(call)
@@ -127,13 +141,15 @@ class VllmEngine(OpenAIEngine):
         if call.endpoint == RESPONSES:
             body["request_id"] = f"resp_{call.id}"
         if call.leg:
+            ids = nested(body, TRANSFER).get(PROMPT_IDS)
             body.pop(TRANSFER, None)
+            body |= {TRANSFER: {PROMPT_IDS: ids}} if ids and call.resume else {}
         return body
 
     def prefill(self, call: Call) -> Json:
         body = {key: value for key, value in self.request_body(call).items() if key != "stream_options"}
         limit = "max_output_tokens" if call.endpoint == RESPONSES else "max_tokens"
-        body |= {"stream": False, limit: 1, TRANSFER: ASK_FOR_BLOCKS}
+        body |= {"stream": False, limit: 1, TRANSFER: ASK_FOR_BLOCKS | nested(body, TRANSFER)}
         body |= {name: 1 for name in ("max_completion_tokens", "min_tokens") if body.get(name)}
         reply = self.only_answer(self.send(call, body))
         # vLLM names no blocks when it has none to hand over, and the decode engine then computes the prompt.
@@ -142,19 +158,22 @@ class VllmEngine(OpenAIEngine):
     def generate(self, call: Call) -> Outputs:
         body = self.request_body(call)
         if call.leg and (blocks := call.leg.handoff().get(TRANSFER)):
-            body = body | {TRANSFER: blocks}
-        counted = counts.is_text_stream(call)
-        if counted:
-            body = counts.with_running_usage(body)
-        if signs.writes_unseen(call) and not body.get("return_token_ids"):
-            outputs = signs.strip_signs(self.send(call, body | {"return_token_ids": True}), "token_ids")
-        else:
-            outputs = self.send(call, body)
-        with closing(counts.count_by_usage(outputs, call.body) if counted else outputs) as outputs:
+            body = body | {TRANSFER: blocks | nested(body, TRANSFER)}
+        with closing(self._with_ids(call, body)) as outputs:
             for output in outputs:
                 if call.leg:
                     output.data.pop(TRANSFER, None)  # it holds the engines' addresses
                 yield output
+
+    def _with_ids(self, call: Call, body: Json) -> Outputs:
+        if not counts.is_text_stream(call):
+            return self.send(call, body)
+        # With ids, vLLM would echo the prompt only as ids.
+        asked = counts.with_running_usage(body if body.get("echo") else body | {"return_token_ids": True})
+        outputs = counts.count_by_usage(self.send(call, asked), call.body)
+        outputs = take_ids(outputs, keep=bool(body.get("return_token_ids")), continued=bool(call.resume))
+        continues_chat = call.resume and call.endpoint == CHAT
+        return with_first_space(outputs, Proofs(self, call).spell) if continues_chat else outputs
 
 
 def _rank_tokens(cache: dict[str, str], ranks: int) -> int | None:

@@ -31,7 +31,7 @@ DIALECTS = ("openai", *KNOWN)
     ("dialect", "slots", "endpoints", "labels"),
     [
         ("openai", 16, ENDPOINTS, {"served_model_name": "sim"}),
-        ("vllm", 128, ENDPOINTS, {"version": "0.35.0", "max_context_length": "4096"}),
+        ("vllm", 128, ENDPOINTS, {"version": "0.36.0", "max_context_length": "4096"}),
         ("sglang", 3, (CHAT, COMPLETIONS, RESPONSES, MESSAGES, COUNT_TOKENS), {"max_req_input_len": "4090"}),
         ("sglang-old", 3, (CHAT, COMPLETIONS), {"model_path": "/models/sim", "is_generation": "true"}),
         ("llamacpp", 3, ENDPOINTS, {"vocab_size": "50000", "max_context_length": "4096"}),
