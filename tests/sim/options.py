@@ -22,6 +22,9 @@ class Options:
     streams_tools: int = 1  # 0: in a stream, a tool call comes as text
     reasoning: int = 0  # tokens of it, at the start of every chat answer
     template: str = "open"  # what it does with a last assistant message: open, trims, closes or refuses
+    opens_reasoning: int = 0  # sglang: the template, not the model, writes the tag that opens reasoning
+    reasoning_parser: str = "qwen3"  # sglang: the name that it reports; only this one parses its tags
+    strict_thinking: int = 0  # sglang: reports --enable-strict-thinking
     default_limit: int = 0  # the most tokens for a request that names no limit
     prompt_ids: int = 0  # vllm: a chat takes ids as its prompt, as it does anyway in a split job
     parser: str = "follows"  # vllm: it follows the prompt, "strips" first white space too, or "ignores" it

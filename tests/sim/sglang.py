@@ -1,12 +1,18 @@
 """A stand-in for SGLang. As with the real one, neither leg of a split job ends until the other has come."""
 
 import asyncio
+import re
 from collections import defaultdict
 
-from tests.sim.formats import Completions
+from tests.sim.formats import Completions, plain
 from tests.sim.http import Connection, Refuse
+from tests.sim.parted_chat import PartedChat
+from tests.sim.parts import CLOSE, OPEN, Token
 from tests.sim.peers import DataParallel, fetch
 from tests.sim.server import ROUTES
+
+# As in many tokenizers, line breaks are one token at the end of a text, and not before a word.
+TOKEN = re.compile(r"</?think>|\n+\Z| ?[^\s<]+|.", re.DOTALL)
 
 
 class Room:
@@ -15,13 +21,37 @@ class Room:
         self.cache = asyncio.get_running_loop().create_future()
 
 
+class ParsedChat(PartedChat):
+    """The parser never sees the prompt. It starts from the tags in a continued message, or in reasoning."""
+
+    def start(self, record):
+        job = super().start(record)
+        if self.engine.opening(self.body) and not self.begun:
+            job.plans = {index: plan[1:] for index, plan in job.plans.items()}
+        if self.engine.thinks(self.body) and self.begun and CLOSE not in self.begun:
+            job.plans = {index: _as_reasoning(plan) for index, plan in job.plans.items()}
+        return job
+
+    def token(self, index, piece):
+        return [] if piece.kind == "mark" else super().token(index, piece)
+
+    def usage(self):
+        """It counts up to the closing tag, and waits for that tag even if the prompt has it."""
+        counts = [made.index(CLOSE) + 1 if CLOSE in made else len(made) for made in self.texts.values()]
+        count = sum(counts) if self.engine.thinks(self.body) else 0
+        return super().usage() | {
+            "reasoning_tokens": count,
+            "completion_tokens_details": {"reasoning_tokens": count},
+        }
+
+
 class Sglang(DataParallel):
     owner = "sglang"
     busy = (503, "The request queue is full.")
     rank_field = "routed_dp_rank"
 
     def own_routes(self):
-        self.rooms = defaultdict(Room)
+        self.rooms, self.vocabulary = defaultdict(Room), {}
         return self.info_routes() | {
             "GET /health": self.health,
             "GET /health_generate": self.health,
@@ -39,7 +69,59 @@ class Sglang(DataParallel):
             "GET /server_info": self.server_info,
             "GET /model_info": self.model_info,
             "GET /v1/loads": self.loads,
+            "POST /tokenize": self.tokenize,
+            "POST /detokenize": self.detokenize,
+            "POST /separate_reasoning": self.separate_reasoning,
         }
+
+    def form(self, path, body):
+        form = super().form(path, body)
+        if type(form) is Completions:
+            form.limit_fields = ("max_tokens",)
+        return ParsedChat(self, body) if type(form) is PartedChat else form
+
+    def thinks(self, body):
+        asked = (body.get("chat_template_kwargs") or {}).get("enable_thinking", True)
+        return asked and (body.get("sim") or {}).get("reasoning", self.options.reasoning)
+
+    def begun(self, message):
+        """Only the content is appended to the prompt."""
+        return plain(message)
+
+    def conversation(self, body):
+        messages, begun = super().conversation(body)
+        if body.get("input_ids"):  # they are the whole prompt
+            return [{"role": "user", "content": str(body["input_ids"])}], ""
+        return messages, begun and self.opening(body) + begun
+
+    def opening(self, body):
+        return OPEN if self.options.opens_reasoning and self.thinks(body) else ""
+
+    def render(self, body):
+        return super().render(body) + ("" if self.conversation(body)[1] else self.opening(body))
+
+    def tokenize(self, request):
+        body = request.json()
+        if body.get("stream"):
+            raise Refuse(501, "OpenAIServingTokenize does not support streaming requests")
+        if ("prompt" in body) == ("messages" in body):
+            raise Refuse(400, "Exactly one of 'prompt' or 'messages' must be provided.")
+        if body.get("continue_final_message") and body.get("add_generation_prompt") is False:
+            raise Refuse(400, "continue_final_message needs add_generation_prompt.")
+        pieces = TOKEN.findall(body["prompt"] if "prompt" in body else self.render(body))
+        ids = [self.vocabulary.setdefault(piece, len(self.vocabulary)) for piece in pieces]
+        return {"tokens": ids, "count": len(ids), "max_model_len": self.options.context}
+
+    def detokenize(self, request):
+        pieces = list(self.vocabulary)
+        return {"text": "".join(pieces[number] for number in request.json()["tokens"])}
+
+    def separate_reasoning(self, request):
+        body = request.json()
+        if body["reasoning_parser"] != "qwen3" or not body["text"].startswith(OPEN):
+            return {"reasoning_text": "", "text": body["text"]}
+        reasoning, _, text = body["text"].removeprefix(OPEN).partition(CLOSE)
+        return {"reasoning_text": reasoning, "text": text}
 
     async def started(self):
         if self.options.role == "prefill":
@@ -64,7 +146,12 @@ class Sglang(DataParallel):
             "disaggregation_transfer_backend": "mooncake",
             "internal_states": [{"effective_max_running_requests_per_dp": options.slots}] * options.dp_size,
             "version": "1.0.1",
+            "reasoning_parser": self.reasoning_parser(),
+            "enable_strict_thinking": bool(options.strict_thinking),
         }
+
+    def reasoning_parser(self):
+        return self.options.reasoning_parser or None
 
     def model_info(self, request):
         return {
@@ -105,7 +192,9 @@ class Sglang(DataParallel):
         self.require_admin(request)
         rid = request.json()["rid"]
         for record in self.model.records:
-            if str(record["body"].get("rid") or record["body"].get("request_id")).startswith(rid):
+            body = record["body"]
+            # Several choices get ids of the engine's own.
+            if str(body.get("rid") or body.get("request_id")).startswith(rid) and (body.get("n") or 1) == 1:
                 record["aborted_by_id"] = True
         for job, task in list(self.model.live.values()):
             if job.record.get("aborted_by_id"):
@@ -129,8 +218,17 @@ class Sglang(DataParallel):
         body, job = form.body, form.job
         # It answers to any name, and applies an adapter only for "base:adapter".
         job.record["adapter"] = form.model.partition(":")[2] or None
-        form.model = self.models[0]
+        form.model, asked = self.models[0], form.model
+        if len(job.context) > (most := self.options.context):
+            raise Refuse(
+                400,
+                f"Input length ({len(job.context)} tokens) exceeds the maximum allowed length ({most} "
+                f"tokens). This model's maximum context length is {most} tokens on this server.",
+            )
         super().check(form)
+        form.model = asked
+        if type(form) is Completions:
+            job.limit = job.limit or 16
         self.route_to(form, body.get(self.rank_field))
         if self.options.role != "mixed":
             if body.get("bootstrap_room") is None:
@@ -192,6 +290,9 @@ class OldSglang(Sglang):
     def info_routes(self):
         return {"GET /get_load": self.old_load}
 
+    def reasoning_parser(self):
+        return super().reasoning_parser() if self.options.reasoning else None
+
     def old_load(self, request):
         loads = [self.rank_load(rank) for rank in range(self.options.dp_size)]
         return [
@@ -203,6 +304,13 @@ class OldSglang(Sglang):
             }
             for rank, (running, waiting, tokens) in enumerate(loads)
         ]
+
+
+def _as_reasoning(plan):
+    """The tokens as a parser sorts them that is in reasoning."""
+    end = plan.index(CLOSE) if CLOSE in plan else len(plan)
+    thought = [Token(each, "reasoning") if each.kind == "content" else each for each in plan[:end]]
+    return thought + plan[end:]
 
 
 def _first(value):

@@ -23,14 +23,14 @@ def fitted(outputs: Outputs, rest: Rest) -> Outputs:
     endpoint, body, resume = rest.call.endpoint, rest.call.body, rest.call.resume
     with closing(outputs):
         chunks = _as_chunks(outputs, endpoint, refusable=resume is not None)
+        stop = Output(finish_chunk(endpoint, 0, "stop"), tokens=0)
         if resume and not rest.exact:
-            stop = Output(finish_chunk(endpoint, 0, "stop"), tokens=0)
             chunks = _without_overlap(_in_order(chunks, resume), rest.overlap)
             if rest.unsent:
                 chunks = after_unsent(chunks, rest.unsent, endpoint, resume, body.get("stop"), stop)
             chunks = _until_stop_string(chunks, body.get("stop"), resume.last_part + rest.overlap, stop)
-            if rest.json:
-                chunks = _as_valid_json(chunks, rest.json, resume.text + rest.overlap, stop)
+        if resume and rest.json:
+            chunks = _as_valid_json(chunks, rest.json, resume.text + rest.overlap, stop)
         for output in chunks:
             for choice in _choices(output):
                 choice["index"] = rest.index

@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from tasks.engine import (
     CHAT,
@@ -24,6 +25,7 @@ from tasks.runtime.logs import get_logger
 from workers.engines import continuation, counts, sglang_info
 from workers.engines.facts import each_prompt, nested, objects, positive
 from workers.engines.openai import OpenAIEngine
+from workers.engines.sglang_continuation import Continuer
 from workers.engines.transport import Transport
 
 BOOTSTRAP_ROUTES = (CHAT, COMPLETIONS, RESPONSES)
@@ -44,6 +46,7 @@ class SglangEngine(OpenAIEngine):
         # Started with --admin-api-key, it takes no other for flushing and aborting.
         self._admin = Transport(spec.url, spec.admin_key) if spec.admin_key else self.http
         self._aborts_refused = False
+        self._continuer = Continuer(lambda route, body: self.answer(route, body, {}))
 
     def describe(self) -> Discovery:
         cards = self.model_cards()
@@ -64,6 +67,9 @@ class SglangEngine(OpenAIEngine):
         # /health generates a token and takes a second; /ready, where it exists, answers at once.
         self.health_route = "/ready" if self.http.get("/ready").status in (200, 503) else "/health"
         self._old_load = False
+        self._continuer = Continuer(
+            self._continuer.post, info.get("reasoning_parser"), bool(info.get("enable_strict_thinking"))
+        )
         return sglang_info.describe(self.spec, self.http.host, info, models, endpoints)
 
     def _info(self, name: str) -> Json:
@@ -93,10 +99,27 @@ class SglangEngine(OpenAIEngine):
             raise EngineError("SGLang kept its cache, because requests are running or waiting.")
         self.require(reply, "/flush_cache")
 
+    def continuation(self, call: Call) -> Continuation | None:
+        assert call.resume
+        # The worker then asks again from before the line breaks, which the model writes in its own tokens.
+        if self._continuer.joins_line_breaks(call.resume.last_part):
+            return None
+        if call.endpoint == COMPLETIONS:  # which ignores this limit, so the default one is in force
+            call = replace(call, body={k: v for k, v in call.body.items() if k != "max_completion_tokens"})
+        return super().continuation(call)
+
     def continue_chat(self, call: Call) -> Continuation | None:
-        return continuation.unseen(call, "flags")
+        assert call.resume
+        if prompt := self._continuer.prompt(call.body):
+            return self._continuer.continue_chat(call, prompt)
+        # An older release shows no prompt. It can count one, but only by answering, which a leg cannot do.
+        if self._continuer.parser or call.resume.reasoning or self.spec.role != "mixed":
+            return None
+        found = continuation.unseen(call, "flags")
+        return found if found and self.counts_as_open(call) else None
 
     def default_limit(self, call: Call) -> int | None:
+        """--preferred-sampling-params sets no limit here: chat and completions always override it."""
         unnamed = call.endpoint == COMPLETIONS and "max_tokens" not in call.body
         return continuation.COMPLETION_TOKENS if unnamed else None
 
@@ -140,10 +163,15 @@ class SglangEngine(OpenAIEngine):
             outputs = counts.count_by_usage(self._abortable(call, counts.with_running_usage(body)), call.body)
         else:
             outputs = self._abortable(call, body)
+        if call.resume and call.resume.text:
+            outputs = _without_reasoning_count(outputs)
         return _merge_logprobs(outputs, call.leg) if call.leg and _wants_prompt_logprobs(call) else outputs
 
     def _abortable(self, call: Call, body: Json) -> Outputs:
-        """SGLang takes seconds to notice a closed socket, so an unfinished request is also aborted by id."""
+        """SGLang may be slow to notice a closed socket, so an unfinished request is also aborted by id.
+
+        With `n` above 1 it makes ids of its own, and only the socket tells it.
+        """
         unfinished = True
         try:
             yield from self.send(call, body)
@@ -190,6 +218,17 @@ def _bootstrap_fields(leg: Leg, batch: int | None) -> Json:
     if leg.prefill_rank is not None:
         fields["disagg_prefill_dp_rank"] = leg.prefill_rank
     return fields
+
+
+def _without_reasoning_count(outputs: Outputs) -> Outputs:
+    """SGLang counts tokens as reasoning until it makes the closing tag, even if the prompt has that tag."""
+    with closing(outputs):
+        for output in outputs:
+            usage = nested(output.data, "usage")
+            for holder in (usage, nested(usage, "completion_tokens_details")):
+                if holder.get("reasoning_tokens"):
+                    holder["reasoning_tokens"] = 0
+            yield output
 
 
 def _wants_prompt_logprobs(call: Call) -> bool:

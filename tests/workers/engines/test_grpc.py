@@ -3,8 +3,20 @@
 import json
 
 import pytest
+from tokenizers import pre_tokenizers
 
-from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, Busy, Call, Fault, Rejected, Resume, Unreachable
+from tasks.engine import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    Busy,
+    Call,
+    Continuation,
+    Fault,
+    Rejected,
+    Resume,
+    Unreachable,
+)
 from tasks.runtime.errors import SetupError
 from tests.sim import answer, embedding
 from tests.sim.scheduler import byte_tokenizer
@@ -56,7 +68,7 @@ def test_continuing_from_ids_at_any_point_changes_nothing(sim, connect, limits):
     for cut in range(10, len(whole) - 1):
         ids = [token for output in whole[:cut] for token in output.token_ids]
         resumed = call(resume=Resume(text_of(whole[:cut]), len(ids), ids), **limits)
-        assert engine.continuation(resumed) == "tokens"
+        assert engine.continuation(resumed) == Continuation("ids", resumed.body, exact=True)
         rest = list(engine.run(resumed))
         assert text_of(whole[:cut] + rest) == expected
         assert (finish_of(rest), rest[-1].data["usage"]) == (finish_of(whole), whole[-1].data["usage"])
@@ -64,10 +76,24 @@ def test_continuing_from_ids_at_any_point_changes_nothing(sim, connect, limits):
 
 def test_it_continues_from_text_when_there_are_no_ids(sim, connect):
     engine, resumed = connect(sim.url), call(resume=Resume(WHOLE[:20], 3, None))
-    assert engine.continuation(resumed) == "text"
+    assert engine.continuation(resumed) == Continuation("text", resumed.body)
     assert text_of(engine.run(resumed)) == WHOLE[20:]
-    *_, last = engine.run(call(COMPLETIONS, resume=resumed.resume))
-    assert last.data["usage"]["completion_tokens"] == 16 - 3
+    assert [engine.default_limit(call(endpoint)) for endpoint in (CHAT, COMPLETIONS)] == [None, 16]
+
+
+def test_what_only_http_can_go_on_with_is_left_to_it(sim, connect):
+    engine, begun = connect(sim.url), Resume("One", 1, None)
+    assert engine.continuation(call(resume=Resume("One", 5, None, reasoning="Hm"))) is None
+    assert engine.continuation(call(resume=begun, tools=[{"name": "look"}])) is None
+
+
+def test_text_is_not_continued_if_the_tokenizer_would_change_it(sim, connect, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    engine = connect(sim.url, tokenizer_path=str(tmp_path))
+    ways = [engine.continuation(call(COMPLETIONS, resume=[text])) for text in (" One", "One")]
+    assert [way and way.way for way in ways] == ["text", None]
 
 
 @pytest.mark.parametrize(

@@ -139,12 +139,19 @@ class GrpcEngine:
 
     def continuation(self, call: Call) -> Continuation | None:
         assert call.resume
-        if not continuation.can_be_prompt(call):
+        resume = call.resume
+        # Reasoning came from a parser over HTTP. Here its rest would be content, with a closing tag.
+        if resume.reasoning or not continuation.can_be_prompt(call):
             return None
-        if call.resume.token_ids is not None:
+        try:
+            prompt = request.prompt_ids(call, tokenizer := self._ready_tokenizer(call))
+        except Rejected:  # the request has a field that only HTTP takes
+            return None
+        if resume.token_ids is not None:
             return Continuation("ids", call.body, exact=True)
-        # Its reasoning would be in the content, with its tags.
-        return None if call.resume.reasoning else Continuation("text", call.body)
+        # Some tokenizers put a space before every text.
+        written = map(tokenizer.decoder(prompt, False), tokenizer.encode(resume.text, special=False))
+        return Continuation("text", call.body) if "".join(written) == resume.text else None
 
     def default_limit(self, call: Call) -> int | None:
         return request.token_limit(call)
