@@ -67,6 +67,7 @@ class GenerationService:
                 **self._labels,
                 "is_generation": "true",
                 "max_context_length": str(runner.context),
+                "max_running_requests": str(self._slots),
                 "batch_tokens": str(self._batch_tokens),
             },
             "kv": {"blocks": runner.blocks, "block_size": runner.block_size},
@@ -101,7 +102,10 @@ class GenerationService:
         kind: type[Chat | Completion] = Chat if request.path == CHAT else Completion
         params = parse(kind, request.body, self._defaults)
         params.check()
-        sequences = self._sequences(params, request.orders.get("salt") or "")
+        try:
+            sequences = self._sequences(params, request.orders.get("salt") or "")
+        except RecursionError:
+            raise invalid("body", "has a schema or a tool call that is nested too deeply") from None
         openings = self._openings(params, sequences, request.orders.get("resume"))
         if request.orders.get("prefill"):
             firsts = sequences[:: params.n]

@@ -61,6 +61,9 @@ def save_reciter(folder, pieces=ANSWER, template=TEMPLATE):
     for layer in (model.model.embed_tokens, attention.v_proj, attention.o_proj):
         layer.weight.copy_(torch.eye(size))
     script = [*tokenizer.encode("t>"), *(token for piece in pieces for token in tokenizer.encode(piece)), END]
+    # Where a grammar takes it off its script, it closes whatever is open.
+    model.lm_head.weight[tokenizer.encode("]}")] = 0.1
+    model.lm_head.weight[tokenizer.encode('"')] = 0.2
     for place in range(2, len(script)):
         model.lm_head.weight[script[place], script[place - 2 : place]] = 2
     model.save_pretrained(folder)

@@ -81,10 +81,8 @@ def test_a_clients_mistake_is_rejected(engine, param):
 
 
 def test_it_continues_one_choice_from_token_ids(engine):
-    resume = Resume("a", 1, [5])
-    assert engine.continuation(call(resume, prompt=[1, 2])) == "tokens"
-    assert engine.continuation(call(resume, say="hi", n=2)) is None
-    assert engine.continuation(call(resume, prompt=["a", "b"])) is None
+    found = engine.continuation(call(Resume("a", 1, [5]), prompt=[1, 2]))
+    assert (found.way, found.exact) == ("ids", True)
     assert engine.continuation(call(Resume("a", 1, None), say="hi")) is None
 
 

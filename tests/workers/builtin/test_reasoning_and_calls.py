@@ -1,5 +1,6 @@
 import json
 from dataclasses import asdict, replace
+from functools import reduce
 
 import jsonschema_rs
 import pytest
@@ -16,6 +17,7 @@ BODY = {"say": "hi", "tools": TOOLS, "max_tokens": 200}
 OPENED = {"chat_template_kwargs": {"opening": "<think>\n"}}
 NAMED = {"tool_choice": {"type": "function", "function": {"name": "clock"}}}
 JSON = {"response_format": schema_format(CITY | {"type": "object"})}
+NESTED = reduce(lambda schema, _: {"items": schema}, range(50_000), {})
 UNENFORCEABLE = {"properties": {"a": {"type": "array", "uniqueItems": True}}, "additionalProperties": False}
 
 
@@ -108,14 +110,10 @@ def test_only_a_strict_function_is_held_to_its_schema_when_the_call_is_free(reci
         assert (heard.text, json.loads(heard.calls[0]["arguments"])) == (CONTENT, {"city": city})
 
 
-@pytest.mark.parametrize("parameters", [None, UNENFORCEABLE])
-def test_a_loose_function_can_be_forced(reciter, parameters):
-    forced = {
-        "tools": [tool(parameters=parameters)],
-        "tool_choice": tool(),
-        "logit_bias": {str(token_of("}")): 5},
-    }
-    assert reciter.hear(**BODY | forced).calls == [{"name": "weather", "arguments": "{}"}]
+@pytest.mark.parametrize(("parameters", "arguments"), [(None, "{}"), (UNENFORCEABLE, '{"a": [""]}')])
+def test_a_loose_function_can_be_forced(reciter, parameters, arguments):
+    forced = {"tools": [tool(parameters=parameters)], "tool_choice": tool()}
+    assert reciter.hear(**BODY | forced).calls == [{"name": "weather", "arguments": arguments}]
 
 
 def test_a_split_job_continues_in_its_reasoning(reciter, reciter_model):
@@ -151,6 +149,8 @@ def test_a_seeded_choice_is_the_same_alone_and_each_chunk_tells_its_prompt(local
         ("tools", {"tools": [tool(name='a"b')]}),
         ("tools", {"tools": [tool(parameters=UNENFORCEABLE, strict=True)]}),
         ("tools", {"tools": [tool(parameters={"$ref": "#/nowhere"})], "tool_choice": "required"}),
+        ("body", {"tools": [tool(parameters=NESTED)]}),
+        ("body", {"response_format": schema_format(NESTED)}),
         ("tool_choice", {"tool_choice": tool(name="other")}),
         ("tool_choice", {"tool_choice": {"type": "allowed_tools", "allowed_tools": {}}}),
         ("response_format", {"response_format": schema_format(UNENFORCEABLE)}),
