@@ -10,6 +10,7 @@ from tests.support import until
 
 PROMPT = "Tell me more"
 LENGTH = 12
+TOOLS = [{"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}]
 # For a worker that is not meant to be lost, however loaded the machine.
 STEADY = PATIENT | {"breaker_failures": 1000}
 

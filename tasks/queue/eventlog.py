@@ -58,6 +58,12 @@ class ChunkNote(NamedTuple):
         return note + b";r" if self.rethink else note
 
     @staticmethod
+    def of_all(notes: "list[ChunkNote]") -> "ChunkNote":
+        tokens, ids = sum(note.tokens for note in notes), [each for note in notes for each in note.ids or ()]
+        prompt = next((note.prompt_tokens for note in notes if note.prompt_tokens), None)
+        return ChunkNote(tokens, ids if ids and len(ids) == tokens else None, prompt)
+
+    @staticmethod
     def read(note: bytes) -> "ChunkNote":
         tokens, *more = note.split(b";")
         ids = [int(each) for each in tokens[1:].split(b",")] if tokens.startswith(b"=") else None

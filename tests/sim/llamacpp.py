@@ -2,6 +2,7 @@
 
 from tests.sim.formats import Chat, plain
 from tests.sim.http import Refuse
+from tests.sim.parts import CLOSE
 from tests.sim.server import OpenAI
 
 
@@ -16,6 +17,9 @@ class LlamaCpp(OpenAI):
             "GET /props": self.props,
             "GET /metrics": self.metrics,
             "POST /apply-template": lambda request: {"prompt": self.render(request.json())},
+            "POST /completion": lambda request: {
+                "generation_settings": {"n_predict": self.options.default_limit or -1}
+            },
         }
 
     def cards(self):
@@ -49,6 +53,9 @@ class LlamaCpp(OpenAI):
     def continues(self, body):
         return True
 
+    def begun(self, message):
+        return super().begun(message) if plain(message) else super().begun(message).removesuffix(CLOSE)
+
     def check(self, form):
         form.model = self.models[0]  # it answers to any name
         super().check(form)
@@ -63,12 +70,23 @@ class LlamaCpp(OpenAI):
             for done in (0, len(form.job.context)):
                 connection.event(form.envelope([choice]) | {"prompt_progress": {"processed": done}})
 
+    def emit(self, form, connection, events, piece=None):
+        if len(form.texts) > 1 and "usage" in (events or [{}])[-1]:  # each choice has a usage of its own
+            *finishes, last = events
+            events = []
+            for finish, made in zip(finishes, form.texts.values(), strict=False):
+                events += [finish, last | {"usage": last["usage"] | {"completion_tokens": len(made)}}]
+        super().emit(form, connection, events, piece)
+
     def dress(self, form, data, piece=None):
         job, streaming = form.job, form.body.get("stream")
         if (piece is not None and form.body.get("timings_per_token")) or "usage" in data:
             prompt = len(job.context) - job.cached
-            data["timings"] = {"cache_n": job.cached, "prompt_n": prompt, "predicted_n": job.record["tokens"]}
+            made = len(form.texts.get((data.get("choices") or [{}])[0].get("index", 0), ()))
+            data["timings"] = {"cache_n": job.cached, "prompt_n": prompt, "predicted_n": made}
         if isinstance(form, Chat) and not streaming and form.body["messages"][-1]["role"] == "assistant":
             message = data["choices"][0]["message"]
-            message["content"] = plain(form.body["messages"][-1]) + message["content"]
+            for name in ("reasoning_content", "content"):
+                if begun := form.body["messages"][-1].get(name):
+                    message[name] = plain(begun) + (message.get(name) or "")
         return data

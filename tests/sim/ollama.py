@@ -1,13 +1,17 @@
-"""A stand-in for Ollama, with a template that closes every turn: only a raw prompt is carried on."""
+"""A stand-in for Ollama."""
 
 import hashlib
+import re
 
 from tests.sim import text
 from tests.sim.formats import Completions, plain
 from tests.sim.http import Refuse, encode
+from tests.sim.parted_chat import JSON_START, PartedChat
+from tests.sim.parts import OPEN
 from tests.sim.server import ROUTES, OpenAI
 
 TURN = "<turn>"
+PARTS = re.compile(f"{OPEN}|{re.escape(JSON_START)}")
 
 
 def _words(messages):
@@ -25,14 +29,30 @@ class Generate(Completions):
         return f"{whole} {subject}", subject
 
     def token(self, index, piece):
-        return [{"model": self.model, "response": piece, "done": False}]
+        return [{"model": self.model, "response": str(piece), "done": False}]
 
     def closing(self):
         counts = {"prompt_eval_count": len(self.job.context), "eval_count": self.job.record["tokens"]}
         return [{"model": self.model, "response": "", "done": True, "done_reason": self.finish(0)} | counts]
 
 
+class PartedGenerate(Generate, PartedChat):
+    """A raw prompt that ends in an answer with parts."""
+
+    def read(self):
+        whole, subject = super().read()
+        self.begun = subject[PARTS.search(subject).start() :]
+        return whole, subject
+
+    def opening(self):
+        return []
+
+    def finish(self, index):
+        return self.job.finish[index]
+
+
 class Ollama(OpenAI):
+    reasoning_field = "reasoning"
     owner = "library"
     served = tuple(ROUTES)[:5]
     busy = (503, "server busy, please try again.  maximum pending requests exceeded")
@@ -53,7 +73,11 @@ class Ollama(OpenAI):
             "GET /api/tags": self.tags,
             "GET /api/ps": self.loaded,
             "POST /api/embed": self.embed,
-            "POST /api/show": lambda request: {"model_info": shown, "capabilities": ["completion"]},
+            "POST /api/show": lambda request: {
+                "model_info": shown,
+                "capabilities": ["completion"],
+                "parameters": f"num_predict {self.options.default_limit or -1}",
+            },
         }
 
     def tags(self, request):
@@ -78,8 +102,16 @@ class Ollama(OpenAI):
     def sign(self, form, piece):
         return {"logprobs": form.logprobs([piece])} if form.body.get("logprobs") else None
 
+    def render(self, body):
+        *earlier, last = body.get("messages") or [body["prompt"]]
+        begun = ""
+        if earlier and last["role"] == "assistant":
+            begun = self.begun(last) + ("<end>" if self.options.template == "closes" else "")
+            *earlier, last = earlier
+        return f"{' '.join(map(plain, earlier))}{TURN}{plain(last)}{begun}"
+
     def continues(self, body):
-        return False
+        return True
 
     def form(self, path, body):
         body = {key: value for key, value in body.items() if key not in ("max_completion_tokens", "n")}
@@ -87,7 +119,10 @@ class Ollama(OpenAI):
         # It drops the oldest messages to fit, and says nothing.
         while isinstance(messages, list) and messages[1:] and _words(messages) > self.options.context:
             messages = body["messages"] = messages[1:]
-        form = Generate(self, body) if path == "/api/generate" else super().form(path, body)
+        if path == "/api/generate":
+            form = (PartedGenerate if PARTS.search(body["prompt"]) else Generate)(self, body)
+        else:
+            form = super().form(path, body)
         form.extra = {}
         return form
 
@@ -105,9 +140,7 @@ class Ollama(OpenAI):
         elif body.get("_debug_render_only") and request.path == ROUTES["completions"]:
             connection.send({"choices": [{"index": 0, "text": "", "finish_reason": None}]})
         elif body.get("_debug_render_only"):
-            form = self.form(request.path, body)
-            whole, subject = form.read()
-            rendered = f"{whole.removesuffix(subject)}{TURN}{subject}"
+            rendered = self.render(self.form(request.path, body).body)
             connection.send({"choices": [], "_debug_info": {"rendered_template": rendered}})
         else:
             await super().serve(request, connection)

@@ -19,6 +19,7 @@ class Options:
     refuses: str = ""  # fields of a body that get a 422, separated by commas
     refusal: str = "Extra inputs are not permitted: {field}"
     finishes: int = 1  # 0: a stream names no finish reason
+    has_schema: int = 0  # openai: its /openapi.json names continue_final_message
     streams_tools: int = 1  # 0: in a stream, a tool call comes as text
     reasoning: int = 0  # tokens of it, at the start of every chat answer
     template: str = "open"  # what it does with a last assistant message: open, trims, closes or refuses

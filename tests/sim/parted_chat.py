@@ -7,6 +7,7 @@ from tests.sim.formats import Chat
 from tests.sim.parts import Shape, Token
 
 HINT = "\n\nAnswer with JSON"  # as in workers/attempts/json_rest.py
+JSON_START = '{"words"'
 
 
 def wants_json(body):
@@ -16,7 +17,8 @@ def wants_json(body):
 
 def has_parts(engine, body):
     script = body.get("sim") or {}
-    return engine.options.reasoning or wants_json(body) or script.keys() & {"reasoning", "calls", "pieces"}
+    json = wants_json(body) or JSON_START in engine.conversation(body)[1]
+    return engine.options.reasoning or json or script.keys() & {"reasoning", "calls", "pieces"}
 
 
 class PartedChat(Chat):

@@ -60,7 +60,12 @@ class OpenAI:
 
     def own_routes(self):
         """Each handler takes the request, and returns JSON or text."""
-        return {"GET /health": self.health}
+        return {"GET /health": self.health, "GET /openapi.json": self.schema}
+
+    def schema(self, request):
+        if not self.options.has_schema:
+            raise Refuse(404, "Not Found")
+        return {"paths": {path: {"properties": {"continue_final_message": {}}} for path in self.paths}}
 
     def cards(self):
         return [{"id": name, "object": "model", "created": 0, "owned_by": self.owner} for name in self.models]

@@ -51,25 +51,25 @@ class GrowingJson:
     def __init__(self, before: str) -> None:
         self._pieces: list[str] = []
         self._depth = 0
-        self._closed = False
+        self._in_string = self._escaped = self._closed = False
         self.add(before)
 
     def add(self, piece: str) -> str:
         """The part of `piece` that belongs to the answer. Less than all of it ends the answer."""
         if self._closed:
             return "" if piece.strip() else piece
+        for end, character in enumerate(piece, 1):
+            if self._escaped or character == "\\":
+                self._escaped = not self._escaped
+            elif character == '"':
+                self._in_string = not self._in_string
+            elif not self._in_string:
+                self._depth += (character in "{[") - (character in "}]")
+            if character in '}]"' and not (self._depth or self._in_string):
+                self._closed, piece = True, piece[:end] if piece[end:].strip() else piece
+                break
         self._pieces.append(piece)
-        # Brackets in strings count too, so this only tells when it is worth parsing.
-        self._depth += sum(map(piece.count, "{[")) - sum(map(piece.count, "}]"))
-        if self._depth > 0 or not any(closer in piece for closer in '}]"'):
-            return piece
-        text = "".join(self._pieces).lstrip()
-        try:
-            _, end = json.JSONDecoder().raw_decode(text)
-        except (ValueError, RecursionError):
-            return piece
-        self._closed, self._pieces = True, [text[:end]]
-        return piece.removesuffix(text[end:]) if text[end:].strip() else piece
+        return piece
 
     def fits(self, wanted: JsonFormat, *, cut_short: bool) -> bool:
         """An answer that the token limit cut short only has to be the beginning of some JSON."""

@@ -25,7 +25,7 @@ def fitted(outputs: Outputs, rest: Rest) -> Outputs:
         chunks = _as_chunks(outputs, endpoint, refusable=resume is not None)
         stop = Output(finish_chunk(endpoint, 0, "stop"), tokens=0)
         if resume and not rest.exact:
-            chunks = _without_overlap(_in_order(chunks, resume), rest.overlap)
+            chunks = _without_overlap(_in_order(chunks, resume), rest.overlap, lenient=rest.last_try)
             if rest.unsent:
                 chunks = after_unsent(chunks, rest.unsent, endpoint, resume, body.get("stop"), stop)
             chunks = _until_stop_string(chunks, body.get("stop"), resume.last_part + rest.overlap, stop)
@@ -89,8 +89,8 @@ def _in_order(outputs: Iterator[Output], resume: Resume) -> Iterator[Output]:
     yield from outputs
 
 
-def _without_overlap(outputs: Iterator[Output], overlap: str) -> Iterator[Output]:
-    """White space may come otherwise than before, and then the client's stands. Other text must match."""
+def _without_overlap(outputs: Iterator[Output], overlap: str, *, lenient: bool) -> Iterator[Output]:
+    """If `lenient`, white space may come otherwise than before, and then the client's stands."""
     for output in outputs if overlap else ():
         text, ends = _written(output), _finish(output) or "call" in map(shown_by, _choices(output))
         if overlap.startswith(text) and not ends:
@@ -99,7 +99,9 @@ def _without_overlap(outputs: Iterator[Output], overlap: str) -> Iterator[Output
             yield Output({}, sign=output.sign, prompt_tokens=output.prompt_tokens)
             if overlap:
                 continue
-        elif not (text.startswith(overlap) or overlap.isspace()):
+        elif not (
+            text.startswith(overlap) or (overlap.isspace() and (lenient or (ends and not text.strip())))
+        ):
             raise Misfit("the engine did not write the last tokens again")
         else:
             if text:

@@ -55,6 +55,15 @@ class _Choice:
     opened: bool = False
     finished: bool = False
     prompt_noted: bool = False
+    unshown: list[ChunkNote] = field(default_factory=list)
+
+    def note_for(self, note: ChunkNote, *, shows: bool) -> ChunkNote:
+        """A log may end at any entry, so tokens are noted only on the one that has their text."""
+        if not shows:
+            self.unshown.append(note)
+            return ChunkNote()
+        earlier, self.unshown = self.unshown, []
+        return ChunkNote.of_all([*earlier, note]) if earlier else note
 
 
 class Transcript:
@@ -185,7 +194,7 @@ class Transcript:
             return
         prompt = self.prompt_tokens if output.prompt_tokens and not choice.prompt_noted else None
         choice.prompt_noted |= prompt is not None
-        note = ChunkNote(count, ids or None, prompt)
+        note = choice.note_for(ChunkNote(count, ids or None, prompt), shows=bool(shown or ends))
 
         if shown == "content" and choice.shown == "reasoning" and text_of(piece).isspace():
             shown = None  # as long as a client has seen only reasoning, any engine can think again
@@ -287,7 +296,7 @@ class Transcript:
 
 def _as_one_entry(held: list[_Held]) -> _Held:
     """A report may end between any two entries, so a call is whole for its client only in one."""
-    notes = [each.note for each in held if isinstance(each.note, ChunkNote)]
-    prompt = next((note.prompt_tokens for note in notes if note.prompt_tokens), None)
-    note = ChunkNote(sum(note.tokens for note in notes), None, prompt)
+    note = ChunkNote.of_all([each.note for each in held if isinstance(each.note, ChunkNote)])._replace(
+        ids=None
+    )
     return _Held(CHUNK, note, as_one_chunk([each.data for each in held]))

@@ -48,6 +48,7 @@ class Rest:
     exact: bool = False  # as in `Continuation`
     overlap: str = ""  # the client has seen it and the engine has not, so the engine must write it again
     unsent: str = ""  # as in `Continuation`
+    last_try: bool = False
     json: json_rest.JsonFormat | None = None  # what the whole must be, since the rest has no grammar
 
 
@@ -79,7 +80,7 @@ def find_rest(
         if not (progress.only_reasoned and past.seen and (past.same_weights or count == 1)):
             raise
         rest = replace(rest, way="rethink")
-    return _within_limits(rest, default_limit or engine.default_limit(call))
+    return _within_limits(rest, lambda: default_limit or engine.default_limit(call))
 
 
 def can_continue_text(call: Call, engine: Engine) -> bool:
@@ -124,38 +125,49 @@ def _continuing(rest: Rest, call: Call, engine: Engine, past: Past) -> Rest:
 
 
 def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | None]) -> Rest | None:
-    """From where the client is, or else from just before the white space there, which templates trim."""
-    assert rest.call
-    whole = rest.progress.resume()
-    places: list[Resume | None] = [whole if past.misfits < _TRIES_BY_IDS else replace(whole, token_ids=None)]
-    if whole.last_part[-1:].isspace():
+    """From where the client is, or from just before the white space there.
+
+    Templates trim white space. And at the end of a prompt it makes other tokens than it did in the answer,
+    after which a model tends to write more of it.
+    """
+    whole, last_try = rest.progress.resume(), past.misfits == _MOST_TRIES - 1
+    here = whole if past.misfits < _TRIES_BY_IDS else replace(whole, token_ids=None)
+    found = ask(here)
+    if whole.last_part[-1:].isspace() and not (found and (found.way == "ids" or past.misfits)):
         # From the end of a token, the model would write the same again. The last try must not depend on that.
-        earlier = past.misfits < _MOST_TRIES - 1 and rest.progress.before_white_space(whole_tokens=True)
-        places.append(earlier or rest.progress.before_white_space(whole_tokens=False))
-    for resume in filter(None, places):
-        if found := ask(resume):
-            repeated = whole.tokens - resume.tokens
-            counted = resume.tokens if found.exact else 0
-            carried = replace(
-                rest.carried,
-                tokens=rest.carried.tokens - repeated - counted,
-                own_tokens=rest.carried.own_tokens - repeated - counted,
-                as_prompt=resume.tokens - counted,
-            )
-            call = replace(rest.call, body=found.body, resume=resume)
-            overlap = whole.last_part[len(resume.last_part) :]
-            rest = replace(rest, call=call, carried=carried, way=found.way, exact=found.exact)
-            return replace(rest, overlap=overlap, unsent=found.unsent)
-    return None
+        earlier = not last_try and rest.progress.before_white_space(whole_tokens=True)
+        earlier = earlier or rest.progress.before_white_space(whole_tokens=False)
+        if earlier and (from_there := ask(earlier)):
+            here, found = earlier, from_there
+    if not found:
+        return None
+    assert rest.call
+    counted = here.tokens if found.exact else 0
+    again = whole.tokens - here.tokens + counted
+    return replace(
+        rest,
+        call=replace(rest.call, body=found.body, resume=here),
+        carried=replace(
+            rest.carried,
+            tokens=rest.carried.tokens - again,
+            own_tokens=rest.carried.own_tokens - again,
+            as_prompt=here.tokens - counted,
+        ),
+        way=found.way,
+        exact=found.exact,
+        overlap=whole.last_part[len(here.last_part) :],
+        unsent=found.unsent,
+        last_try=last_try,
+    )
 
 
-def _within_limits(rest: Rest, default_limit: int | None) -> Rest:
+def _within_limits(rest: Rest, default_limit: Callable[[], int | None]) -> Rest:
     """The engine counts from nothing again, so it gets only what is left of each limit."""
     assert rest.call
     body, spent = rest.call.body, rest.carried.own_tokens
     limits = {name: limit for name in _TOKEN_LIMITS if isinstance(limit := body.get(name), int) and limit > 0}
-    if not limits and default_limit:
-        limits = {"max_tokens": default_limit}
+    if not limits and (default := default_limit()):
+        limits = {"max_tokens": default}
     if not rest.exact and any(limit <= rest.progress.spent for limit in limits.values()):
         return replace(rest, call=None)
     left = {name: limit - spent for name, limit in limits.items()}

@@ -1,6 +1,7 @@
 """llama.cpp's server."""
 
 import re
+from collections import Counter
 from contextlib import closing
 
 from tasks.engine import (
@@ -16,9 +17,12 @@ from tasks.engine import (
     EngineLoad,
     EngineSpec,
     Json,
+    Output,
     Outputs,
+    Rejected,
 )
 from workers.engines import continuation, counts, metrics
+from workers.engines.chunks import usage_of
 from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels
 from workers.engines.openai import OpenAIEngine
 from workers.engines.privacy import PromptHistory
@@ -33,6 +37,7 @@ class LlamaCppEngine(OpenAIEngine):
     health_route = "/health"
     _slots = 0
     _has_metrics = False
+    _most_tokens: int | None = None
 
     def __init__(self, spec: EngineSpec, http: Transport | None = None) -> None:
         super().__init__(spec, http)
@@ -69,12 +74,27 @@ class LlamaCppEngine(OpenAIEngine):
             pace=CPU_PACE,
         )
 
+    def forget(self) -> None:
+        super().forget()
+        self._most_tokens = None
+
     def continue_chat(self, call: Call) -> Continuation | None:
-        assert call.resume
-        body = continuation.open_message(call, "prefill") if call.resume.text else None
+        """Given reasoning and no content, it leaves the reasoning open."""
+        body = continuation.open_message(call, "prefill")
         if body and continuation.is_left_open(call, body := body | continuation.FLAGS, self._render):
             return Continuation("text", body)
         return None
+
+    def default_limit(self, call: Call) -> int | None:
+        """Its --n-predict shows only in an answer. The grammar makes that a short one."""
+        if self._most_tokens is None:
+            brief = {"model": call.body.get("model"), "prompt": "a", "grammar": 'root ::= "a"'}
+            try:
+                settings = nested(self.answer("/completion", brief, {}), "generation_settings")
+            except Rejected:
+                settings = {}
+            self._most_tokens = positive(settings.get("n_predict")) or 0
+        return self._most_tokens or None
 
     def _render(self, body: Json) -> str | None:
         return self.answer("/apply-template", body, {}).get("prompt")
@@ -129,39 +149,53 @@ class LlamaCppEngine(OpenAIEngine):
         return not self._history.would_borrow(call) or not call.salt
 
     def generate(self, call: Call) -> Outputs:
-        counted, made = counts.is_text_stream(call), 0
-        opened = False
+        counts_so_far, opened = _Counts(call.body.get("n") or 1), set()
         with closing(super().generate(call)) as outputs:
             for output in outputs:
                 data = output.data
-                if "prompt_progress" in data:
+                choice = next(iter(objects(data.get("choices"))), {})
+                # The last chunk has timings unasked.
+                keeps_timings = (
+                    call.body.get("timings_per_token") or not choice or choice.get("finish_reason")
+                )
+                if output.whole:
+                    _drop_echo(data, call)
+                elif "prompt_progress" in data:
                     output.sign = "prompt"
                     if not call.body.get("return_progress"):
                         del data["prompt_progress"]
                         # Some releases name the role in no later chunk.
-                        if opened or call.endpoint != CHAT:
+                        if choice.get("index") in opened or call.endpoint != CHAT:
                             data.clear()
-                        opened = True
-                    if not call.body.get("timings_per_token"):
-                        data.pop("timings", None)
-                    yield output
-                    continue
-                if output.whole:
-                    _drop_echo(data, call)
-                elif counted:
-                    timings = nested(data, "timings")
-                    total = positive(timings.get("predicted_n")) or made
-                    if (call.body.get("n") or 1) == 1:
-                        output.tokens, made = max(total - made, 0), total
-                    if timings:
-                        output.prompt_tokens = sum(
-                            positive(timings.get(n)) or 0 for n in ("cache_n", "prompt_n")
-                        )
-                    # The last chunk has timings unasked.
-                    last = not data.get("choices") or data["choices"][0].get("finish_reason")
-                    if not (last or call.body.get("timings_per_token")):
-                        data.pop("timings", None)
+                        opened.add(choice.get("index"))
+                elif counts.is_text_stream(call):
+                    counts_so_far.take(output, choice)
+                if not (keeps_timings or output.whole):
+                    data.pop("timings", None)
                 yield output
+
+
+class _Counts:
+    """llama.cpp counts each choice by itself, in its timings and in a usage of its own."""
+
+    def __init__(self, choices_a_prompt: int) -> None:
+        self._each, self._index = choices_a_prompt, 0
+        self._made: Counter[int] = Counter()
+        self._usages: dict[int, Json] = {}
+
+    def take(self, output: Output, choice: Json) -> None:
+        timings = nested(output.data, "timings")
+        if choice:
+            index = self._index = choice.get("index") or 0
+            output.tokens = max((positive(timings.get("predicted_n")) or 0) - self._made[index], 0)
+            self._made[index] += output.tokens
+        if timings:
+            output.prompt_tokens = sum(positive(timings.get(n)) or 0 for n in ("cache_n", "prompt_n"))
+        if usage := nested(output.data, "usage"):
+            self._usages[self._index] = dict(usage)
+            prompts = {at // self._each: each.get("prompt_tokens", 0) for at, each in self._usages.items()}
+            made = sum(each.get("completion_tokens", 0) for each in self._usages.values())
+            usage |= usage_of(sum(prompts.values()), made)
 
 
 def _drop_echo(answer: Json, call: Call) -> None:
@@ -169,5 +203,6 @@ def _drop_echo(answer: Json, call: Call) -> None:
     if call.resume and call.endpoint == CHAT:
         for choice in objects(answer.get("choices")):
             message = nested(choice, "message")
-            if isinstance(message.get("content"), str):
-                message["content"] = message["content"].removeprefix(call.body["messages"][-1]["content"])
+            for name in ("reasoning_content", "content"):
+                if isinstance(message.get(name), str):
+                    message[name] = message[name].removeprefix(call.body["messages"][-1].get(name, ""))

@@ -1,13 +1,16 @@
 """Ollama.
 
 Its templates may close a last assistant message, and it puts a completion's prompt through the template
-too. So an answer is continued on its own API instead: the prompt as Ollama renders it, then the text, raw.
+too. So an answer is continued on its own API where possible: the prompt as Ollama renders it, then the
+text, raw.
 """
 
-import dataclasses
 import re
+import secrets
 import time
 from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
 
 import msgspec
 
@@ -27,6 +30,7 @@ from tasks.engine import (
     Output,
     Outputs,
     Rejected,
+    Resume,
     Unreachable,
 )
 from workers.engines import chunks, continuation, signs
@@ -41,6 +45,7 @@ STREAMS_TOOLS_SINCE = (0, 8)
 LOAD_TIMEOUT = 300.0  # its own default: it loads a model at the first request for it
 SMALLEST_CONTEXT = 2048  # of its defaults
 OPTIONS = ("temperature", "top_p", "seed", "frequency_penalty", "presence_penalty")
+_RAW = "raw_prompt"  # in the body of a continuation
 
 
 class OllamaEngine(OpenAIEngine):
@@ -90,8 +95,7 @@ class OllamaEngine(OpenAIEngine):
         self._renders = release >= RENDERS_SINCE
         self._described = self._read_contexts()
         # It runs a model with less context than it was trained for, and tells only once that is loaded.
-        stated = re.search(r"^num_ctx\s+(\d+)", str(shown.get("parameters")), re.MULTILINE)
-        context = self._contexts.get(_short_name(models[0])) or (stated and int(stated[1]))
+        context = self._contexts.get(_short_name(models[0])) or _parameter(shown, "num_ctx")
         weights = {name: f"{self.kind}:{digest[:16]}" for name, digest in digests.items()}
         return Discovery(
             kind=self.kind,
@@ -110,7 +114,7 @@ class OllamaEngine(OpenAIEngine):
             ),
             weights=weights.get(models[0], ""),
             model_weights=weights,
-            pace=dataclasses.replace(CPU_PACE, loading=LOAD_TIMEOUT),
+            pace=replace(CPU_PACE, loading=LOAD_TIMEOUT),
         )
 
     def flush(self) -> None:
@@ -120,18 +124,31 @@ class OllamaEngine(OpenAIEngine):
             self.control("/api/generate", unload)
 
     def continuation(self, call: Call) -> Continuation | None:
-        body = call.body
-        if not self._renders or self.spec.labels.get("continuation") == "none":
+        """Only of content: no route goes on with reasoning and also parses it."""
+        assert call.resume
+        if not (self._renders and call.resume.text and continuation.can_be_prompt(call)):
             return None
-        if not call.resume or call.resume.reasoning or not continuation.can_be_prompt(call):
+        if self.spec.labels.get("continuation") == "none":
             return None
-        # Raw output goes through no tool parser, and a raw prompt holds no image.
-        scored = body.get("logprobs") is not None and body["logprobs"] is not False
-        if call.endpoint not in (CHAT, COMPLETIONS) or body.get("tools") or scored:
-            return None
-        contents = (message.get("content") for message in objects(body.get("messages")))
-        plain = all(part.get("type") == "text" for content in contents for part in objects(content))
-        return Continuation("text", body) if plain else None
+        if _can_be_raw(call.body):
+            prompt = self._raw_prompt(call, call.resume)
+            return Continuation("text", call.body | {_RAW: prompt}) if prompt else None
+        body = continuation.open_message(call, "prefill")
+        if body and continuation.is_left_open(call, body, partial(self._render, call)):
+            return Continuation("text", {name: value for name, value in body.items() if name != _RAW})
+        return None
+
+    def _raw_prompt(self, call: Call, resume: Resume) -> str | None:
+        if not resume.reasoning:
+            return self._render(call, call.body) + resume.text
+        # Only the template knows what stands around reasoning.
+        mark = secrets.token_hex(8)
+        marked = continuation.open_message(replace(call, resume=replace(resume, text=mark)), "prefill")
+        before, found, _ = self._render(call, marked).partition(mark) if marked else ("", "", "")
+        return before + resume.text if found else None
+
+    def default_limit(self, call: Call) -> int | None:
+        return _parameter(self.control("/api/show", {"model": call.body["model"]}), "num_predict")
 
     def request_body(self, call: Call) -> Json:
         limit = call.body.get("max_completion_tokens")  # which it would ignore
@@ -145,8 +162,8 @@ class OllamaEngine(OpenAIEngine):
     def generate(self, call: Call) -> Outputs:
         if call.endpoint == EMBEDDINGS:
             yield Output(self._embed(call), whole=True)
-        elif call.resume:
-            outputs = self._continue(call, call.resume.text)
+        elif call.resume and _RAW in call.body:
+            outputs = self._continue(call)
             yield from outputs if call.body.get("stream") else chunks.gathered(outputs)
         else:
             self._check_length(call)
@@ -159,7 +176,7 @@ class OllamaEngine(OpenAIEngine):
     def _check_length(self, call: Call) -> None:
         def render(chat: Json) -> str | None:
             try:
-                return self._render(CHAT, chat | {"max_tokens": 1}, self.request_headers(call))
+                return self._render(replace(call, endpoint=CHAT), chat | {"max_tokens": 1})
             except Died:
                 raise
             except (Rejected, Fault):  # the request itself will say what is wrong
@@ -186,9 +203,8 @@ class OllamaEngine(OpenAIEngine):
             raise Rejected(400, "`input` must be a text or a list of texts, and not empty.")
         return chunks.embeddings(body["model"], data, reply.get("prompt_eval_count", 0))
 
-    def _continue(self, call: Call, text: str) -> Outputs:
+    def _continue(self, call: Call) -> Outputs:
         body, headers = self.request_body(call), self.request_headers(call)
-        prompt = self._render(call.endpoint, body, headers)
         # The defaults that its OpenAI routes apply.
         options = {"temperature": 1.0, "top_p": 1.0} | {
             n: body[n] for n in OPTIONS if body.get(n) is not None
@@ -199,7 +215,7 @@ class OllamaEngine(OpenAIEngine):
             options["num_predict"] = body["max_tokens"]
         raw = {
             "model": body["model"],
-            "prompt": prompt + text,
+            "prompt": body[_RAW],
             "raw": True,
             "think": False,
             "truncate": False,
@@ -216,7 +232,8 @@ class OllamaEngine(OpenAIEngine):
                     yield Output(writer.finish(event["done_reason"]))
                     yield Output(writer.usage(event.get("prompt_eval_count", 0), event.get("eval_count", 0)))
 
-    def _render(self, route: str, body: Json, headers: dict[str, str]) -> str:
+    def _render(self, call: Call, body: Json) -> str:
+        route, headers = call.endpoint, self.request_headers(call)
         if route == COMPLETIONS:  # which leaves the rendered prompt out of its reply
             route, body = "/api/generate", {name: body.get(name) for name in ("model", "prompt", "suffix")}
         ask = body | {"_debug_render_only": True, "stream": False, "stream_options": None}
@@ -224,6 +241,20 @@ class OllamaEngine(OpenAIEngine):
         if not isinstance(prompt, str):
             raise Fault("Ollama did not render the prompt, so it cannot continue this answer.")
         return prompt
+
+
+def _can_be_raw(body: Json) -> bool:
+    """Raw output goes through no tool parser, and a raw prompt holds no image."""
+    scored = body.get("logprobs") is not None and body["logprobs"] is not False
+    contents = (message.get("content") for message in objects(body.get("messages")))
+    plain = all(part.get("type") == "text" for content in contents for part in objects(content))
+    return plain and not (scored or body.get("tools"))
+
+
+def _parameter(shown: Json, name: str) -> int | None:
+    """Of a Modelfile."""
+    stated = re.search(rf"^{name}\s+(\d+)", str(shown.get("parameters")), re.MULTILINE)
+    return int(stated[1]) if stated else None
 
 
 def _short_name(model: object) -> str:

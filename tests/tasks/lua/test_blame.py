@@ -271,6 +271,30 @@ def test_a_poison_job_that_makes_progress_spares_a_last_attempt_too(rig):
     assert (rig.where(neighbour), rig.why(poison)) == ("a", "isolation")
 
 
+def test_suspects_that_make_tokens_no_longer_hold_each_other_up(rig):
+    rig.node("a", slots=4)
+    suspects = [rig.submit() for _ in range(3)]
+    for _ in range(2):
+        rig.store.run("steer", node="a", paused=True)
+        for job in suspects:
+            rig.fail(job, "gone", "engine_died")
+        rig.advance(5)
+        rig.store.run("steer", node="a", paused=False)
+    for running, job in enumerate(suspects, 1):
+        assert len(rig.live("a")) == running
+        rig.report(job, 1)
+
+
+def test_a_misfit_or_a_next_choice_is_nobodys_fault(rig):
+    rig.configure(max_attempts=1)
+    rig.node("a")
+    job = rig.submit()
+    for outcome, misfits in [("misfit", 1), ("misfit", 2), ("next_choice", 0)]:
+        rig.report(job, outcome=outcome)
+        assert (rig.where(job), rig.job(job).misfits) == ("a", misfits)
+    assert rig.counts()["interruptions"] == 0
+
+
 def test_what_an_engine_said_of_a_request_goes_with_the_requests_text(rig):
     rig.configure(max_attempts=1, job_retention=1)
     rig.node("a")

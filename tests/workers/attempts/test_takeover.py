@@ -1,7 +1,6 @@
 """Engines that fail in mid-answer: what is continued, what starts over, and what ends with an error."""
 
 import json
-import re
 
 import openai
 import pytest
@@ -13,6 +12,7 @@ from tests.streams import (
     LENGTH,
     PROMPT,
     STEADY,
+    TOOLS,
     Reading,
     content,
     log_length,
@@ -22,7 +22,6 @@ from tests.streams import (
 )
 from tests.support import until
 
-TOOLS = [{"type": "function", "function": {"name": "note", "parameters": {"type": "object"}}}]
 ENGINES = {
     "a": {},
     "b": {},
@@ -30,7 +29,7 @@ ENGINES = {
     "plain": {"model": "plain", "dialect": "openai"},
     "old": {"model": "tuned", "weights": "old"},
     "new": {"model": "tuned", "weights": "new"},
-    "holding": {"model": "holding"},
+    "eager": {"model": "eager"},
     "hasty": {"model": "hasty"},
 }
 
@@ -40,11 +39,11 @@ def stack(shared_cluster):
     cluster = shared_cluster
     web = cluster.web(wait=False)
     sims = {name: cluster.sim(**{"dialect": "vllm"} | options) for name, options in ENGINES.items()}
-    *usual, holding, hasty = sims.values()
+    *usual, eager, hasty = sims.values()
     deadlines = {"first_token_timeout": 1.5, "stall_timeout": 1.5, "breaker_open": 0.1}
     workers = {
         cluster.worker(*usual, wait=False, **STEADY): len(usual),
-        cluster.worker(holding, wait=False, hold_tool_calls=True, max_answer=20_000, **STEADY): 1,
+        cluster.worker(eager, wait=False, hold_tool_calls=False, **STEADY): 1,
         cluster.worker(hasty, wait=False, **deadlines, **STEADY): 1,
     }
     for worker, nodes in workers.items():
@@ -138,34 +137,35 @@ def test_back_pressure_costs_no_attempt(cluster, web, sims):
     assert outcomes(cluster, reading.id) == ["busy"] * 5 + ["completed"]
 
 
-UNCONTINUABLE = pytest.mark.parametrize(
-    ("model", "fields", "reason"),
+@pytest.mark.parametrize(
+    ("model", "fields"),
     [
-        ("solo", {"n": 2}, "single choice"),
-        ("solo", {"response_format": {"type": "json_object"}}, "grammar"),
-        ("solo", {"guided_regex": ".*"}, "grammar"),
-        ("solo", {"tools": TOOLS}, "tool call"),
-        ("solo", {"sim": {"field": "reasoning_content"}}, "reasoning"),
-        ("plain", {}, "cannot continue"),
+        ("solo", {"n": 2}),
+        ("solo", {"response_format": {"type": "json_object"}}),
+        ("solo", {"guided_regex": ".*"}),
+        ("plain", {"sim": {"reasoning": 8}}),
+        ("plain", {}),
     ],
-    ids=["n", "json", "regex", "tool", "reasoning", "engine"],
+    ids=["n", "json", "regex", "reasoning", "engine"],
 )
-
-
-@UNCONTINUABLE
-def test_what_cannot_be_continued_starts_over_if_unseen(cluster, web, sims, model, fields, reason):
+def test_an_unseen_answer_starts_over_where_that_is_better_or_the_only_way(cluster, web, sims, model, fields):
     undisturbed = web.chat(PROMPT, model=model, **fields).json()
     sims[model].fault("error", after=5)
     response = web.chat(PROMPT, model=model, **fields)
-    without_ids = [
-        re.sub(r'"call_\w+"', "", json.dumps(each["choices"])) for each in (response.json(), undisturbed)
-    ]
-    assert without_ids[0] == without_ids[1]
+    assert response.json()["choices"] == undisturbed["choices"]
     assert response.json()["usage"] == undisturbed["usage"]
     assert cluster.job(response.headers["x-request-id"]).attempts[-1].restarted
 
 
-@UNCONTINUABLE
+@pytest.mark.parametrize(
+    ("model", "fields", "reason"),
+    [
+        ("solo", {"guided_regex": ".*"}, "grammar"),
+        ("eager", {"tools": TOOLS}, "tool call"),
+        ("plain", {}, "not known to continue"),
+    ],
+    ids=["regex", "tool", "engine"],
+)
 def test_what_cannot_be_continued_ends_with_an_error_if_seen(cluster, web, sims, model, fields, reason):
     sims[model].fault("error", after=5)
     reading = Reading(web, model=model, **fields)
@@ -177,7 +177,7 @@ def test_what_cannot_be_continued_ends_with_an_error_if_seen(cluster, web, sims,
 
 def test_a_stream_without_a_token_yet_starts_over(web, sims):
     sims["plain"].fault("error", after=0)
-    Reading(web, model="plain", response_format={"type": "json_object"}).assert_ordinary()
+    Reading(web, model="plain", guided_regex=".*").assert_ordinary()
     assert sims["plain"].stats()["seen"] == 2
 
 
@@ -220,20 +220,6 @@ def test_ollamas_with_other_models_installed_continue_the_one_that_they_share(cl
         assert reading.finish().text == answer(PROMPT, LENGTH)
     finally:
         worker.stop()
-
-
-def test_held_tool_calls_are_generated_again(web, sims):
-    sims["holding"].fault("reset", after=5)
-    chunks = Reading(web, model="holding", tools=TOOLS).finish().chunks
-    calls = [call for chunk in chunks for each in chunk.choices for call in each.delta.tool_calls or ()]
-    assert [call.function.name for call in calls if call.id] == ["note"]
-    assert json.loads("".join(call.function.arguments for call in calls)) == {"text": answer(PROMPT, LENGTH)}
-    assert sims["holding"].stats()["seen"] == 2
-
-
-def test_a_held_tool_call_that_never_ends_is_bounded(web):
-    response = web.chat(model="holding", tools=TOOLS, max_tokens=10**9)
-    assert response.json()["error"]["code"] == "answer_too_long"
 
 
 def test_a_restart_that_redis_forgot_never_splices_two_answers(cluster, web, sims):

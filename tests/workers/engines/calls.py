@@ -22,6 +22,11 @@ def call(endpoint=CHAT, *, rank=None, resume=None, leg=None, salt=None, **fields
     return Call(secrets.token_hex(16), endpoint, body, rank=rank, resume=resume, leg=leg, salt=salt)
 
 
+def continued(engine, resumed):
+    """The call by which the engine goes on from `resumed.resume`."""
+    return dataclasses.replace(resumed, body=engine.continuation(resumed).body)
+
+
 def text_of(outputs):
     choices = [choice for output in outputs for choice in output.data.get("choices", ())]
     return "".join(

@@ -20,7 +20,7 @@ from tasks.engine import (
 from tasks.runtime.errors import SetupError
 from tests.sim import Sim, answer, tokens
 from tests.support import until
-from tests.workers.engines.calls import PROMPT, call, finish_of, text_of
+from tests.workers.engines.calls import PROMPT, call, continued, finish_of, text_of
 from tests.workers.engines.test_openai import http, scripted
 
 KNOWN = ("vllm", "sglang", "sglang-old", "llamacpp", "ollama")
@@ -90,21 +90,12 @@ def test_an_answer_is_continued_with_new_text_alone(sims, connect, dialect, stre
     engine = connect(sims(dialect).url)
     resumed = call(endpoint, resume=tokens(PROMPT, 4), max_tokens=5, stream=stream)
     before = copy.deepcopy(resumed.body)
-    assert engine.continuation(resumed) == "text"
-    outputs = list(engine.run(resumed))
+    assert engine.continuation(resumed).way == "text"
+    outputs = list(engine.run(continued(engine, resumed)))
     assert answer(PROMPT, 4) + text_of(outputs) == answer(PROMPT, 9)
     assert finish_of(outputs) == "length"
     assert outputs[-1].data["usage"]["completion_tokens"] == 5
     assert resumed.body == before
-
-
-@pytest.mark.parametrize(("dialect", "limit"), [("vllm", 12), ("sglang", 12), ("llamacpp", None)])
-def test_a_continued_completion_gets_the_rest_of_the_default_limit(sims, connect, dialect, limit):
-    sim, begun = sims(dialect), tokens(PROMPT, 4)
-    engine = connect(sim.url)
-    for each in (call(COMPLETIONS, resume=begun), call(COMPLETIONS), call(resume=begun)):
-        list(engine.run(each))
-    assert [each["body"].get("max_tokens") for each in sim.requests()] == [limit, None, None]
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "llamacpp"])
@@ -113,36 +104,42 @@ def test_an_answer_that_the_client_began_is_continued(sims, connect, dialect):
     messages = [{"role": "user", "content": PROMPT}, {"role": "assistant", "content": "".join(words[:2])}]
     flags = {"continue_final_message": True, "add_generation_prompt": False}
     resumed = call(messages=messages, resume=words[2:4], max_tokens=3, **flags)
-    assert text_of(connect(sims(dialect).url).run(resumed)) == "".join(words[4:])
+    engine = connect(sims(dialect).url)
+    assert text_of(engine.run(continued(engine, resumed))) == "".join(words[4:])
 
 
 def test_a_plain_service_continues_chat_only_when_told_how(sims, connect):
     sim, resumed = sims(), call(resume=tokens(PROMPT, 2), max_tokens=2)
     assert connect(sim.url).continuation(resumed) is None
-    assert connect(sim.url).continuation(call(COMPLETIONS)) == "text"
+    assert connect(sim.url).continuation(call(COMPLETIONS, resume=tokens(PROMPT, 2))).way == "text"
     told = connect(sim.url, labels={"continuation": "flags"})
-    assert told.continuation(resumed) == "text"
-    assert text_of(told.run(resumed)) == "".join(tokens(PROMPT, 4)[2:])
-    list(connect(sim.url, labels={"continuation": "prefix"}).run(resumed))
-    assert sim.requests()[-1]["body"]["messages"][-1]["prefix"] is True
+    assert text_of(told.run(continued(told, resumed))) == "".join(tokens(PROMPT, 4)[2:])
+    prefix = connect(sim.url, labels={"continuation": "prefix"})
+    assert prefix.continuation(resumed).body["messages"][-1]["prefix"] is True
     with pytest.raises(SetupError, match="choose from flags"):
         connect(sim.url, labels={"continuation": "yes"})
 
 
 @pytest.mark.parametrize(
-    ("dialect", "unfit"),
+    ("dialect", "endpoint", "fields"),
     [
-        ("vllm", call(COMPLETIONS, echo=True)),
-        ("vllm", call(COMPLETIONS, prompt=[1, 2, 3])),
-        ("vllm", call(COMPLETIONS, prompt=["a", "b"])),
-        ("vllm", call(MESSAGES)),
-        ("sglang", call(messages=[{"role": "assistant", "content": "Done."}])),
-        ("ollama", call(tools=[{"name": "look"}])),
-        ("ollama", call(messages=[{"role": "user", "content": [{"type": "image_url"}]}])),
+        ("vllm", COMPLETIONS, {"echo": True}),
+        ("vllm", COMPLETIONS, {"prompt": [1, 2, 3]}),
+        ("sglang", CHAT, {"messages": [{"role": "assistant", "content": "Done."}]}),
+        ("llamacpp", CHAT, {"grammar": 'root ::= "a"'}),
     ],
 )
-def test_what_cannot_be_continued_says_so(sims, connect, dialect, unfit):
+def test_what_cannot_be_continued_says_so(sims, connect, dialect, endpoint, fields):
+    unfit = call(endpoint, resume=tokens(PROMPT, 2), **fields)
     assert connect(sims(dialect).url).continuation(unfit) is None
+
+
+@pytest.mark.parametrize(("template", "goes_on"), [("open", True), ("closes", False)])
+def test_with_tools_ollama_needs_a_template_that_leaves_the_message_open(sims, connect, template, goes_on):
+    engine, begun = connect(sims("ollama", template=template).url), tokens(PROMPT, 2)
+    assert bool(engine.continuation(call(resume=begun, tools=[{"name": "look"}]))) == goes_on
+    raw = continued(engine, call(resume=begun, max_tokens=2))
+    assert text_of(engine.run(raw)) == "".join(tokens(PROMPT, 4)[2:])
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang", "llamacpp"])

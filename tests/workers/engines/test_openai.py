@@ -173,12 +173,10 @@ def test_a_hosted_service_needs_neither_a_health_route_nor_a_model_list(connect)
             list(engine.run(call()))
 
 
-def test_a_schema_shows_routes_and_continuation(connect):
-    schema = '{"paths": {"/v1/chat/completions": {"properties": {"continue_final_message": {}}}}}'
+def test_a_schema_shows_routes(connect):
+    schema = '{"paths": {"/v1/chat/completions": {}}}'
     with scripted(lambda head, _: http(schema) if "/openapi.json" in head else http("", 404)) as url:
-        engine = connect(url, model="big")
-    assert engine.found.endpoints == [CHAT]
-    assert engine.continuation(call()) == "text"
+        assert connect(url, model="big").found.endpoints == [CHAT]
 
 
 def test_a_label_names_the_endpoints(sims, connect):

@@ -5,7 +5,7 @@ import pytest
 from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS
 from tasks.runtime.errors import SetupError
 from tests.sim import answer, tokens
-from tests.workers.engines.calls import PROMPT, call, run_split, text_of
+from tests.workers.engines.calls import PROMPT, call, continued, run_split, text_of
 
 
 @pytest.fixture
@@ -37,7 +37,8 @@ def test_the_decode_engine_computes_no_prompt(pair, dialect, endpoint, stream):
 
 @pytest.mark.parametrize("dialect", ["vllm", "sglang"])
 def test_both_legs_continue_an_answer(pair, dialect):
-    outputs, _ = run_split(*pair(dialect)[1], call(resume=tokens(PROMPT, 3), max_tokens=2))
+    engines = pair(dialect)[1]
+    outputs, _ = run_split(*engines, continued(engines[1], call(resume=tokens(PROMPT, 3), max_tokens=2)))
     assert answer(PROMPT, 3) + text_of(outputs) == answer(PROMPT, 5)
 
 

@@ -1,0 +1,1 @@
+from tests.workers.engines.conftest import connect, sims, started_sims  # noqa: F401
