@@ -220,10 +220,10 @@ class Cluster:
         self.processes.append(kind(args, self.env | _as_env(settings) | (env or {}), self.folder, name))
         return self.processes[-1]
 
-    def run(self, *args, input=None, **settings):
+    def run(self, *args, input=None, timeout=120, **settings):
         """Run a command to its end."""
         env = self.env | _as_env(settings)
-        options = {"cwd": self.folder, "capture_output": True, "text": True, "timeout": 120}
+        options = {"cwd": self.folder, "capture_output": True, "text": True, "timeout": timeout}
         return subprocess.run(inferq_command(*args), env=env, input=input, **options)
 
     def sim(self, **options):

@@ -63,7 +63,7 @@ def summary_of(events):
     """All that a client makes of a stream. Two streams with the same summary are the same answer."""
     choices = defaultdict(lambda: {"roles": 0, "reasoning": "", "content": "", "calls": [], "finishes": []})
     summary, ids = {"usage": [], "errors": []}, set()
-    for event in filter("[DONE]".__ne__, events):
+    for event in (each for each in events if each != "[DONE]"):
         if "error" in event:
             summary["errors"].append(event["error"]["code"])
             continue

@@ -6,8 +6,8 @@ from collections import Counter
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 
+from bench.chaos.answers import Order
 from tests.cluster import chat_body
-from tests.sim import tokens
 
 _RETRY = 0.2
 
@@ -18,7 +18,7 @@ class Failed(Exception):
 
 class Stream:
     def __init__(self, number, rng, ports, patience):
-        self.prompt, self.length = f"question {number}", rng.randint(4, 28)
+        self.order = Order(f"question {number}", rng)
         self.job = None
         self.events = []  # the data of each, as bytes
         self.detours = Counter()
@@ -43,11 +43,9 @@ class Stream:
             gateway.request("GET", f"/v1/jobs/{self.job}/events?after={at}")
         else:
             way, at = "picked up by key", 0
-            usage = {"include_usage": True}
-            body = chat_body(self.prompt, stream=True, max_tokens=self.length, stream_options=usage)
-            gateway.request(
-                "POST", "/v1/chat/completions", json.dumps(body), {"Idempotency-Key": self.prompt}
-            )
+            prompt, usage = self.order.prompt, {"include_usage": True}
+            body = chat_body(prompt, stream=True, stream_options=usage, **self.order.fields)
+            gateway.request("POST", "/v1/chat/completions", json.dumps(body), {"Idempotency-Key": prompt})
         response = gateway.getresponse()
         if response.status != 200:
             return self._refused(response.read())
@@ -77,23 +75,9 @@ class Stream:
         self.detours[code] += 1
 
     def _judge(self):
-        *chunks, last = map(json.loads, self.events[:-1])
-        choices = [choice for chunk in chunks for choice in chunk["choices"]]
-        usage = last.get("usage") or {}
-        found = {
-            "text": [text for choice in choices if (text := choice["delta"].get("content"))],
-            "ids": {chunk["id"] for chunk in (*chunks, last)},
-            "roles": [at for at, choice in enumerate(choices) if choice["delta"].get("role")],
-            "finishes": [choice["finish_reason"] for choice in choices if choice.get("finish_reason")],
-            "usage": (usage.get("prompt_tokens"), usage.get("completion_tokens")),
-        }
-        expected = {
-            "text": tokens(self.prompt, self.length),
-            "ids": {f"chatcmpl-{self.job}"},
-            "roles": [0],
-            "finishes": ["length"],
-            "usage": (len(self.prompt.split()), self.length),
-        }
-        for name, value in expected.items():
-            if found[name] != value:
-                raise Failed("wrong", f"{self.job}: {name} is {found[name]}, not {value}")
+        try:
+            difference = self.order.difference(self.events[:-1])
+        except AssertionError as error:
+            difference = str(error)
+        if difference:
+            raise Failed("wrong", f"{self.job} ({self.order.kind}): {difference}")

@@ -15,6 +15,8 @@ from tests.support import until
 SLOTS = 32
 # With these, freezes end in stalls and drains in hand-overs, which the defaults would wait out.
 HURRIED = {"stall_timeout": 4, "first_token_timeout": 8, "drain_timeout": 0.3, "web_drain_timeout": 1}
+# One vLLM takes token ids back, one only gives them, and one has none.
+TOKEN_IDS = ({"prompt_ids": 1}, {}, {"refuses": "return_token_ids"})
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,8 @@ class Fleet:
         self.problems = []
         roles = ("prefill", "prefill", "decode", "decode") if split else ("mixed",) * 3
         options = {"dialect": split or "vllm", "slots": 4 * SLOTS, "token_delay": token_delay}
-        self.sims = [cluster.sim(role=role, **options) for role in roles]
+        own = [{}] * len(roles) if split else TOKEN_IDS
+        self.sims = [cluster.sim(role=role, **options | each) for role, each in zip(roles, own, strict=True)]
         workers = [
             cluster.worker(sim, role=role, slots=SLOTS, redis_url=workers_url, wait=False)
             for sim, role in zip(self.sims, roles, strict=True)

@@ -42,10 +42,12 @@ class Plan:
 @dataclass
 class Outcome:
     verdicts: Counter = field(default_factory=Counter)
+    kinds: Counter = field(default_factory=Counter)  # of the answers that were exact
     faults: Counter = field(default_factory=Counter)
     detours: Counter = field(default_factory=Counter)
     interruptions: int = 0
     causes: Counter = field(default_factory=Counter)  # of those that the history still has
+    ways: Counter = field(default_factory=Counter)  # in which those were continued
     problems: list = field(default_factory=list)
     seconds: float = 0.0
 
@@ -79,19 +81,21 @@ def _read_streams(plan, fleet, outcome):
 
     def read(number):
         if len(outcome.problems) >= _MOST_PROBLEMS or time.monotonic() > last_start:
-            return "not sent", Counter()
+            return "not sent", None
         stream = Stream(number, random.Random(f"{plan.seed}:{number}"), fleet.ports, plan.patience)
         try:
             stream.run()
         except Failed as failure:
             outcome.problems.append(": ".join(failure.args))
-            return failure.args[0], stream.detours
-        return "exact", stream.detours
+            return failure.args[0], stream
+        return "exact", stream
 
     with ThreadPoolExecutor(plan.clients) as clients:
-        for verdict, detours in clients.map(read, range(plan.streams)):
+        for verdict, stream in clients.map(read, range(plan.streams)):
             outcome.verdicts[verdict] += 1
-            outcome.detours += detours
+            if verdict == "exact":
+                outcome.kinds[stream.order.kind] += 1
+                outcome.detours += stream.detours
 
 
 def _do_faults(plan, fleet, outcome, done):
@@ -132,3 +136,4 @@ def _inspect(plan, cluster, fleet, outcome):
     for name in ("recent", "slow"):
         for job in jobs.history(cluster.store, name, plan.streams):
             outcome.causes.update(attempt.outcome for attempt in job.attempts[:-1])
+            outcome.ways.update(attempt.way for attempt in job.attempts if attempt.way)

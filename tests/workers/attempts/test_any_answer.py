@@ -96,18 +96,16 @@ def test_a_batch_job_is_preempted_in_its_reasoning(cluster, web):
     with cluster.scope():
         sim = cluster.sim(model="one", reasoning=6)
         cluster.worker(sim, slots=1, **STEADY)
-        body = chat_body(model="one", stream=True, sim={"hold": 4})
-        slow = web.post(
-            "/v1/chat/completions", json=body, headers={"X-Inferq-Priority": "batch"}, stream=True
-        )
-        until(lambda: log_length(cluster, slow.headers["x-request-id"]) > 3)
+        job = web.submit(chat_body(model="one", stream=True, sim={"hold": 4}), priority="batch")
+        events = sse_events(web.get(f"/v1/jobs/{job}/events", stream=True))
+        seen = [next(events) for _ in range(4)]
         whole = web.chat(model="one").json()["choices"][0]["message"]
         until(lambda: sim.stats()["seen"] == 3 and sim.stats()["held"])
         sim.release()
-        (again,) = summary_of(sse_events(slow))["choices"]
+        (again,) = summary_of([*seen, *events])["choices"]
         assert again["reasoning"].endswith("\n\n" + whole["reasoning_content"])
         assert again["content"] == whole["content"]
-        attempts = web.result(slow.headers["x-request-id"])["attempts"]
+        attempts = web.result(job)["attempts"]
         assert [(each["outcome"], each["way"]) for each in attempts] == [
             ("preempted", None),
             ("completed", "rethink"),

@@ -4,6 +4,7 @@ import pytest
 
 from tasks.engine import EngineSpec
 from tests.sim import Sim
+from tests.workers.engines.gguf_model import write_gguf
 from workers.engines.factory import open_engine
 
 
@@ -15,6 +16,13 @@ def cluster(shared_cluster):
 @pytest.fixture(scope="module")
 def web(cluster):
     return cluster.web(admin_key="an-admin-key-for-tests")
+
+
+@pytest.fixture(scope="package")
+def gguf(tmp_path_factory):
+    path = write_gguf(tmp_path_factory.mktemp("model") / "smol.gguf")
+    yield path
+    path.unlink()
 
 
 @pytest.fixture(scope="package")

@@ -23,6 +23,7 @@ class CuttingProxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Relay)
         self.engine, self.url = urlsplit(engine_url).netloc, f"http://127.0.0.1:{self.server_port}"
         self.cut_after = None  # so many events of the next stream
+        self.events = 0  # of the last stream
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -40,7 +41,7 @@ class _Relay(BaseHTTPRequestHandler):
     def do_POST(self):
         body, left = self.rfile.read(int(self.headers.get("content-length") or 0)), None
         if body and json.loads(body).get("stream"):
-            left, self.server.cut_after = self.server.cut_after, None
+            left, self.server.cut_after, self.server.events = self.server.cut_after, None, 0
         with closing(HTTPConnection(self.server.engine)) as engine:
             engine.request(self.command, self.path, body, dict(self.headers))
             reply = engine.getresponse()
@@ -55,6 +56,7 @@ class _Relay(BaseHTTPRequestHandler):
                     if not left:
                         return
                     left -= 1
+                self.server.events += line.startswith(b"data: {")
                 self.wfile.write(line)
 
     do_GET = do_POST

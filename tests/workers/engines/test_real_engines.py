@@ -14,8 +14,9 @@ import requests
 from tasks.engine import EngineLoad
 from tests.cluster import sse_events, text_of
 from tests.support import children_of, until
+from tests.workers.contract.doctor import examined
 from tests.workers.engines.calls import call
-from tests.workers.engines.gguf_model import MODEL, write_gguf
+from tests.workers.engines.gguf_model import MODEL
 from workers.engines.sglang_grpc.tokenizer import ChatTokenizer, named_files
 
 pytestmark = [pytest.mark.optin, pytest.mark.timeout(600)]
@@ -26,27 +27,23 @@ PROMPTS = {
     "completions": {"prompt": "Once upon a time, there was"},
 }
 
+# The model's format, with a place for tools, or Ollama would refuse them.
+OLLAMA_TEMPLATE = (
+    "{{ range .Tools }}{{ .Function.Name }}{{ end }}"
+    "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}<|im_start|>assistant\n"
+)
 
-@pytest.fixture(scope="module")
-def gguf(tmp_path_factory):
-    path = write_gguf(tmp_path_factory.mktemp("model") / "smol.gguf")
-    yield path
-    path.unlink()
 
-
-def start_llamacpp(cluster, gguf):
-    command = f"llama-server -m {shlex.quote(str(gguf))} -t 1 -np 2 -c 1024 --metrics --slot-save-path ."
+def start_llamacpp(cluster, gguf, flags="-c 1024"):
+    command = f"llama-server -m {shlex.quote(str(gguf))} -t 1 -np 2 {flags} --metrics --slot-save-path ."
     return cluster.worker(engine_cmd=f"{command} --host 127.0.0.1 --port {{port}}", model="llamacpp")
 
 
-def start_ollama(cluster, gguf):
+def start_ollama(cluster, gguf, template=OLLAMA_TEMPLATE):
     home = {"HOME": str(cluster.folder), "OLLAMA_NO_CLOUD": "1"}
     command = "OLLAMA_HOST=127.0.0.1:{port} ollama serve"
     worker = cluster.worker(engine_cmd=command, model="ollama", env=home, wait=False)
     until(lambda: "Listening" in worker.log)
-    # The model's format, with a place for tools, or Ollama would refuse them.
-    turns = "{{ range .Messages }}<|im_start|>{{ .Role }}\n{{ .Content }}<|im_end|>\n{{ end }}"
-    template = "{{ range .Tools }}{{ .Function.Name }}{{ end }}" + turns + "<|im_start|>assistant\n"
     (recipe := cluster.folder / "Modelfile").write_text(
         f'FROM {gguf}\nPARAMETER num_thread 1\nPARAMETER num_ctx 1024\nTEMPLATE """{template}"""\n'
     )
@@ -123,6 +120,13 @@ def test_a_stream_outlives_a_killed_engine(web, real, endpoint):
     assert len(web.result(response.headers["x-request-id"])["attempts"]) > 1
     for name in ("prompt_tokens", "completion_tokens"):
         assert chunks[-2]["usage"][name] == undisturbed[-2]["usage"][name]
+
+
+def test_it_keeps_the_contract(cluster, real):
+    model, worker = real
+    findings = examined(cluster, f"http://{address_of(worker)}", "--model", model)
+    assert not [each for each in findings.values() if each["status"] == "fail"]
+    assert ("the same as an undisturbed" in findings["text"]["text"]) == (model != MODEL)
 
 
 def test_its_load_is_read_and_its_cache_flushed(web, real, connect):
