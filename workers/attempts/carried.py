@@ -11,7 +11,7 @@ class Carried:
     all_tokens: int = 0  # in the log
     tokens: int = 0  # of those, the ones that this attempt's engine will not count as its answer
     own_tokens: int = 0  # and of those, the ones of the choice that it continues
-    reasoning_tokens: int = 0
+    reasoning_tokens: int = 0  # of `tokens`
     as_prompt: int = 0  # what the engine counts as prompt, though it is answer
     prompt_tokens: int | None = None  # of this choice's prompt, if an earlier engine told
     other_prompts: int = 0
@@ -19,7 +19,7 @@ class Carried:
     def own_prompt(self, counted: int) -> int:
         return self.prompt_tokens or max(0, counted - self.as_prompt)
 
-    def mend(self, usage: Json, *, exact: bool) -> None:
+    def mend(self, usage: Json) -> None:
         """Make the usage of an attempt that of the whole answer."""
         prompt = usage["prompt_tokens"] = (
             self.own_prompt(usage.get("prompt_tokens") or 0) + self.other_prompts
@@ -30,6 +30,6 @@ class Carried:
         if isinstance(details, dict) and details.get("cached_tokens"):
             details["cached_tokens"] = min(details["cached_tokens"], prompt)
         # SGLang has the count of reasoning at the top.
-        for holder in () if exact else (usage, usage.get("completion_tokens_details")):
+        for holder in (usage, usage.get("completion_tokens_details")):
             if isinstance(holder, dict) and is_count(holder.get("reasoning_tokens")):
                 holder["reasoning_tokens"] += self.reasoning_tokens

@@ -30,7 +30,7 @@ def one_choice(body: Json, index: int) -> Json:
     alone = {name: value for name, value in body.items() if name != "n"}
     if "prompt" in body:
         alone["prompt"] = each_prompt(body["prompt"])[number]
-    if isinstance(seed := body.get("seed"), int) and seed >= 0:
+    if isinstance(seed := body.get("seed"), int) and seed != -1:  # which asks for a random one
         alone["seed"] = seed + place  # or every choice would be the same
     return alone
 

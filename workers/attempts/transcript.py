@@ -159,7 +159,7 @@ class Transcript:
         pieces = data.get("choices") or []
         if usage := data.get("usage"):
             if self._rest:
-                self._carried.mend(usage, exact=self._rest.exact)
+                self._carried.mend(usage)
             self._usage = usage
             if not pieces:
                 self._usage_chunk = data | {"choices": []}

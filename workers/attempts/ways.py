@@ -151,6 +151,7 @@ def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | N
             rest.carried,
             tokens=rest.carried.tokens - again,
             own_tokens=rest.carried.own_tokens - again,
+            reasoning_tokens=rest.carried.reasoning_tokens - found.exact * rest.progress.spent_on_reasoning,
             as_prompt=here.tokens - counted,
         ),
         way=found.way,
