@@ -14,7 +14,8 @@ from app.cli.cluster_checks import DoctorSettings, examine
 from app.cli.options import with_settings
 from tasks.redis.store import Store
 from tasks.runtime.finding import Finding
-from tasks.runtime.settings import RedisSettings
+from tasks.runtime.logs import configure_logs
+from tasks.runtime.settings import LogSettings, RedisSettings
 from workers.builtin.settings import BuiltinSettings
 from workers.contract.run import examine_engine
 from workers.nodes.sources import configured_engines
@@ -38,6 +39,7 @@ def command(
 ) -> None:
     """Check that Redis can keep every job and hold the cluster's connections, or what works on an engine
     and how its answers are continued after a fault. It changes no setting."""
+    configure_logs(LogSettings(log_format="human", log_level="warning"))
     findings = []
     for finding in _of_cluster(redis, settings) if url is None else _of_engine(url, engine):
         findings.append(finding)

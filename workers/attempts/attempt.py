@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 import gevent
 import msgspec
 import redis
-from gevent.event import AsyncResult
 
 from tasks.engine import (
     CHAT,
@@ -31,10 +30,11 @@ from tasks.queue.records import Job
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
-from workers.attempts.choices import Shown, shown_by
+from workers.attempts.choices import Shown
 from workers.attempts.claims import Claims
 from workers.attempts.endings import ending_for, failed
 from workers.attempts.engine_body import engine_body
+from workers.attempts.handoff import Handoff
 from workers.attempts.liveness import USAGE_WAIT, Liveness
 from workers.attempts.model_check import ModelGone, ending_without_model, outputs_of
 from workers.attempts.reporter import Outbox, Reporter
@@ -50,7 +50,6 @@ T = TypeVar("T")
 log = get_logger(__name__)
 
 _RETRY = 0.1
-_ASK_FOR_HANDOFF = 1.0
 
 
 @dataclass(frozen=True)
@@ -72,8 +71,7 @@ class AttemptRunner:
         self._outbox = Outbox(job_id, token, node.id, self.abort)
         self._watchdog = Watchdog(min(self._settings.stall_timeout or USAGE_WAIT, USAGE_WAIT))
         self._liveness: Liveness | None = None
-        self._handoff: AsyncResult[str] = AsyncResult()
-        self._asks: str | None = None  # the fingerprint of the rest that it asks for
+        self._handoff = Handoff(self._script, self._restart_deadline)
 
     def abort(self) -> None:
         """Redis says that the attempt is over."""
@@ -84,9 +82,11 @@ class AttemptRunner:
         self._watchdog.stop()
 
     def take_handoff(self, handoff: str) -> None:
-        if self._liveness and not self._handoff.ready():
+        self._handoff.take(handoff)
+
+    def _restart_deadline(self) -> None:
+        if self._liveness:
             self._liveness.restart()
-        self._handoff.set(handoff)
 
     def run(self) -> None:
         outbox = self._outbox
@@ -135,15 +135,15 @@ class AttemptRunner:
             rest = self._find_rest(job, call, prompt, lines) if lines else None
         except CannotContinue as obstacle:
             if node.spec.role == "prefill":
-                self._hand_off({"asked": "nothing"})
+                self._handoff.give(None)
                 return None
             text = f"The answer was interrupted, and part of it has been sent: {obstacle}."
             return failed(502, "answer_interrupted", text)
-        self._asks = fingerprint(rest)
+        self._handoff.asks = fingerprint(rest)
         left = rest.call if rest else call
         prompt += left.resume.tokens if left and left.resume else 0
         if node.spec.role == "prefill":
-            self._hand_off(self._prefill(left, prompt) if left else {"asked": "nothing"})
+            self._handoff.give(self._prefill(left, prompt) if left else None)
             return None
 
         most_bytes = self._settings.max_answer or (
@@ -208,7 +208,7 @@ class AttemptRunner:
         liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, was_silent=was_silent)
         outputs = outputs_of(self._node, job.model, call)
         if call.leg and (rest or self._outbox.restarted):
-            outputs = self._after_handoff(outputs)
+            outputs = self._handoff.once_agreed(outputs)
         outputs = fitted(outputs, rest) if rest else outputs
         try:
             self._watch(lambda: self._stream(outputs, transcript, liveness), liveness, decodes=bool(call.leg))
@@ -221,9 +221,9 @@ class AttemptRunner:
     def _watch(self, work: Callable[[], T], liveness: Liveness, *, decodes: bool = False) -> T:
         def deadline() -> float:
             # The prefill leg has a deadline of its own, and is the one to blame until it is done.
-            waits = decodes and not self._handoff.ready() and self._outbox.first_token is None
+            waits = decodes and not self._handoff.arrived and self._outbox.first_token is None
             if waits and liveness.deadline() <= time.monotonic():
-                self._note_handoff(self._script("claim", Job | None))
+                self._handoff.ask()
                 liveness.restart()
             return liveness.deadline()
 
@@ -258,48 +258,19 @@ class AttemptRunner:
     def _prefill(self, call: Call, prompt_tokens: int) -> Json:
         result = self._ask(lambda: self._node.engine.prefill(call), call, prompt_tokens)
         self._node.progress_at = time.monotonic()
-        return result | {"asked": self._asks} if self._asks else result
-
-    def _hand_off(self, result: Json) -> None:
-        tokens = result.get("prompt_tokens")
-        exact = tokens if type(tokens) is int and tokens > 0 and not self._asks else None
-        self._script("hand_off", bool, handoff=msgspec.json.encode(result).decode(), prompt_tokens=exact)
+        return result
 
     def _leg(self, job: Job) -> Leg | None:
         attempt = job.attempt
         if not (attempt and attempt.protocol and (prefill := attempt.prefill)):
             return None
-        self._note_handoff(job)
+        self._handoff.take_from(job)
         own = prefill == self._node.id
         info = self._node.info if own else self._persist(lambda: self._services.claims.node_info(prefill))
         if info is None:
             raise Busy("its prefill node has gone")
         room = int(self.token[:16], 16) >> 1
-        return Leg(attempt.protocol, room, info.contact, info.rank, self._await_handoff)
-
-    def _note_handoff(self, job: Job | None) -> None:
-        if job and job.attempt and job.attempt.handoff:
-            self.take_handoff(job.attempt.handoff)
-
-    def _await_handoff(self) -> Json:
-        while (handoff := self._handoff.wait(_ASK_FOR_HANDOFF)) is None:
-            # The message may be lost. This greenlet may be killed, so another does the asking.
-            self._note_handoff(gevent.spawn(self._script, "claim", Job | None).get())
-        result = msgspec.json.decode(handoff, type=Json)
-        if result.pop("asked", None) != self._asks:
-            raise Misfit("the prefill node computed another prompt for the rest")
-        return result
-
-    def _after_handoff(self, outputs: Outputs) -> Outputs:
-        """Each leg finds its own way to the rest. Nothing is taken until they are known to agree."""
-        with closing(outputs):
-            for output in outputs:
-                if any(map(shown_by, output.data.get("choices") or ())) or output.whole:
-                    self._await_handoff()
-                    yield output
-                    break
-                yield output
-            yield from outputs
+        return Leg(attempt.protocol, room, info.contact, info.rank, self._handoff.wait)
 
     def _ending_for(self, error: Exception) -> Ending:
         if isinstance(error, Stopped):

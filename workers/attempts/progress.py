@@ -52,6 +52,8 @@ class Progress:
             self.obstacle = "it holds more than reasoning followed by text"
         elif shown:
             self._add_text(choice, note)
+        elif self.only_reasoned:
+            self.spent_on_reasoning += note.tokens
 
     def _add_text(self, choice: Json, note: ChunkNote) -> None:
         self._last_counts.append(note.tokens)

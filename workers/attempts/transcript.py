@@ -147,7 +147,9 @@ class Transcript:
             self._note_counts(self._choices[rest.index], counted)
         for choice in self._choices.values():
             self._release(choice)
-        usage = self._usage or (rest and usage_of(counted.prompt_tokens, counted.completion_tokens))
+        # An engine that counts as it goes may have failed just before its usage.
+        own = usage_of(counted.prompt_tokens, counted.completion_tokens)
+        usage = self._usage or (own if rest or self.prompt_tokens else None)
         if usage and self.lines and self.lines[-1].startswith(CHUNK) and not (rest and rest.more_choices):
             self._write(USAGE, b"", self._usage_chunk | {"usage": usage})
         return counted

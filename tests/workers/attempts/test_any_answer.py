@@ -10,7 +10,7 @@ from tests.sim import parts
 from tests.sim.parts import Shape
 from tests.streams import STEADY, TOOLS, log_length, summary_of, wait_held
 from tests.support import until
-from tests.workers.engines.cuts import streamed
+from tests.workers.engines.cuts import CuttingProxy, streamed
 
 JSON = {"type": "json_schema", "json_schema": {"name": "w", "schema": parts.schema_of(Shape(length=16))}}
 KINDS = {
@@ -160,3 +160,12 @@ def test_a_rolling_restart_in_the_middle_of_reasoning_breaks_no_answer(cluster, 
             assert again | {"reasoning": again["reasoning"].rpartition("\n\n")[2]} == whole
             ways = {each["way"] for each in web.result(job)["attempts"][1:]}
             assert ways == {"text" if dialect == "llamacpp" else "rethink"}
+
+
+def test_an_answer_that_lacks_only_its_usage_gets_it(cluster, web):
+    sim = cluster.sim(dialect="llamacpp", model="cut")
+    with cluster.scope(), CuttingProxy(sim.url) as proxy:
+        cluster.worker(proxy.url, **STEADY)
+        whole = streamed(web, chat_body(model="cut"))
+        proxy.cut_after = proxy.events - 1
+        assert streamed(web, chat_body(model="cut")) == whole

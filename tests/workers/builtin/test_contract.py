@@ -2,6 +2,7 @@
 
 import pytest
 
+from tasks.queue.eventlog import read_entry
 from tests.workers.builtin.reciter import TOOLS
 from tests.workers.builtin.support import started
 from workers.contract.rehearsal import Rehearsal
@@ -27,7 +28,13 @@ def outcome(answer):
     for message in messages:
         for call in message.get("tool_calls", ()):
             del call["id"]
-    return messages, answer.usage.prompt_tokens, answer.usage.completion_tokens
+    usage = read_entry(answer.lines[-1]).json()["usage"]
+    return (
+        messages,
+        usage["prompt_tokens"],
+        usage["completion_tokens"],
+        usage.get("completion_tokens_details"),
+    )
 
 
 @pytest.mark.parametrize(
@@ -40,9 +47,9 @@ def outcome(answer):
     ],
     ids=["calls", "forced call", "stop string", "choices"],
 )
-def test_a_takeover_after_anything_that_the_client_has_seen_changes_nothing(engine, fields):
+def test_a_takeover_after_any_entry_changes_nothing(engine, fields):
     stage, body = Rehearsal(engine, engine.discover(), {}), chat("hi", tools=TOOLS, **fields)
     whole = stage.answer(body)
-    cuts = [place + 1 for place in whole.places_of("reasoning") + whole.places_of("content")]
+    cuts = range(1, len(whole.lines) - 1)
     assert len(cuts) > 5
     assert [cut for cut in cuts if outcome(stage.answer(body, whole.lines[:cut])) != outcome(whole)] == []
