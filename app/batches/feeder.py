@@ -15,6 +15,7 @@ from app.batches.quota import spare_memory
 from app.batches.result_writer import CANCELLED, EXPIRED, Line, ResultWriter, Superseded, with_logs
 from app.batches.text import numbered_lines
 from app.batches.time_slice import TimeSlice
+from app.intake.bodies import decode_json
 from app.intake.callers import Caller
 from app.intake.intake import Intake
 from app.intake.orders import Order
@@ -79,7 +80,7 @@ class Feeder:
             if place >> 3 < len(settled) and settled[place >> 3] & (0x80 >> (place & 7)):
                 yield None
             else:
-                line = msgspec.json.decode(raw)
+                line, _ = decode_json(raw)
                 yield Line(place, number, line["custom_id"], f"{batch.id}-{place}", len(raw)), line["body"]
             place += 1
 

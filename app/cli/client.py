@@ -146,8 +146,8 @@ def gateway_url(settings: ClientSettings) -> str:
 
 def _key_of_up(url: str, folder: Path) -> str | None:
     """The data folder's admin key goes to the `inferq up` that runs on that folder, and to nobody else."""
-    own = running_url(folder) == url.replace("//localhost:", "//127.0.0.1:")
-    return read_local_key(folder) if own else None
+    own, asked = urlsplit(running_url(folder) or ""), urlsplit(url.replace("//localhost:", "//127.0.0.1:"))
+    return read_local_key(folder) if (own.scheme, own.netloc) == (asked.scheme, asked.netloc) else None
 
 
 class _Bearer(requests.auth.AuthBase):

@@ -16,7 +16,7 @@ from app.cli.local.processes import UpSettings, WorkerPlan, child
 from app.cli.local.readiness import Watch, local_url
 from app.cli.local.supervisor import Stage, Supervisor
 from app.cli.options import with_settings
-from app.cli.web import WEB_SETTINGS
+from app.cli.web import WEB_SETTINGS, check_gateway
 from app.intake.rules import store_rules
 from app.scaling.models import declare_local, forget_local
 from app.scaling.providers.local import machine_gpus
@@ -64,6 +64,7 @@ def command(**settings: Any) -> None:
     """Run the gateway, a clock and workers, and without REDIS_URL a private Redis. Ctrl-C stops them all."""
     _settle(settings)
     redis, gateway = settings["redis"], settings["gateway"]
+    check_gateway(gateway)
     plan = WorkerPlan(settings["up"], settings["worker"], settings["builtin"], (redis, settings["logs"]))
     folder, url = data_dir(redis.data_dir), local_url(gateway)
     console = Console(human=settings["logs"].log_format == "human")

@@ -37,11 +37,21 @@ def command(**settings: Any) -> None:
         return create_app(*settings.values(), local_key=local_key)
 
     configure_logs(settings["logs"])
-    settings["gateway"].bind_host()
+    check_gateway(settings["gateway"])
     local_key = None if settings["gateway"].admin_key else _local_key(settings["redis"])
     with closing(open_store(settings["redis"])) as store:
         offer_rules(store, settings["queue"])
     serve(settings["gateway"], make_app)
+
+
+def check_gateway(gateway: GatewaySettings) -> None:
+    """Before anything is started for nothing."""
+    gateway.bind_host()
+    if gateway.prefix:
+        from app.web.factory import routed_app
+        from app.web.paths import check_prefix
+
+        check_prefix(routed_app(), gateway.prefix)
 
 
 def _local_key(redis: RedisSettings) -> str | None:

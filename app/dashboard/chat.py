@@ -103,11 +103,12 @@ def _page(job: Job | None, values: dict[str, Any] | None, error: Refusal | None 
         if talk := read_conversation(store, job):
             with_key = bool(gateway().settings.admin_key or caller().key)
             scheme = "https" if request.headers.get("X-Forwarded-Proto") == "https" else request.scheme
+            url = f"{scheme}://{request.host}{request.script_root}"
             context |= {
                 "talk": talk,
                 "answer": read_answer(store, job),
                 "streams": streams_text(job),
-                "curl": as_curl(f"{scheme}://{request.host}", job.endpoint, talk.body, with_key=with_key),
+                "curl": as_curl(url, job.endpoint, talk.body, with_key=with_key),
             }
             own = {knob.name: talk.body.get(knob.name) for knob in KNOBS}
             values = values or own | {"model": talk.body.get("model"), "system": talk.system}

@@ -46,7 +46,7 @@ def render(template: str, status: int = 200, /, **context: Any) -> Response:
     )
     response = Response(html, status, content_type="text/html; charset=utf-8")
     if notice:
-        response.delete_cookie(_NOTICE)
+        response.delete_cookie(_NOTICE, path=cookie_path())
     return response
 
 
@@ -56,11 +56,16 @@ def render_admin(template: str, status: Status | None = None, /, **context: Any)
 
 
 def see(path: str, notice: str | None = None, *, good: bool = True) -> Response:
-    response = Response(status=303, headers={"Location": path})
+    response = Response(status=303, headers={"Location": request.script_root + path})
     if notice:
         value = quote(f"{'good' if good else 'bad'}:{notice}".encode(errors="replace")[:1000])
-        response.set_cookie(_NOTICE, value, max_age=30, httponly=True, samesite="Strict")
+        response.set_cookie(_NOTICE, value, max_age=30, path=cookie_path(), httponly=True, samesite="Strict")
     return response
+
+
+def cookie_path() -> str:
+    """The host's other sites, beside the URL prefix, are not sent our cookies."""
+    return request.script_root or "/"
 
 
 def own_path(path: str | None, default: str) -> str:
@@ -87,7 +92,7 @@ def action(default: str) -> Callable[[Callable[..., str]], Callable[..., Respons
 
 
 def here(**changes: object) -> str:
-    """This page's URL with some of its query changed."""
+    """This page's URL, after the URL prefix, with some of its query changed."""
     query = {name: value for name, value in (request.args.to_dict() | changes).items() if value}
     return quote(request.path) + (f"?{urlencode(query)}" if query else "")
 

@@ -2,7 +2,7 @@
 
 from flask import Blueprint, Response, request
 
-from app.dashboard.page import own_path, render, see
+from app.dashboard.page import cookie_path, own_path, render, see
 from app.gateway.access import access, check_csrf, identify, is_admin_key, signed_in
 from app.gateway.settings import on_heroku
 from app.gateway.state import gateway
@@ -71,6 +71,7 @@ def with_cookie(response: Response, token: str) -> Response:
         sign_ins.COOKIE,
         token,
         max_age=sign_ins.LIFETIME,
+        path=cookie_path(),
         httponly=True,
         samesite="Lax",
         secure=request.is_secure or request.headers.get("X-Forwarded-Proto") == "https",
@@ -85,7 +86,7 @@ def sign_out() -> Response:
         check_csrf()
         sign_ins.close_session(gateway().store, request.cookies[sign_ins.COOKIE])
     response = see("/signin", "You are signed out.")
-    response.delete_cookie(sign_ins.COOKIE)
+    response.delete_cookie(sign_ins.COOKIE, path=cookie_path())
     return response
 
 

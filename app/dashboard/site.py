@@ -84,7 +84,8 @@ def _explain(error: Exception) -> Response:
     if "text/html" not in request.headers.get("Accept", ""):
         return error_response(refusal)
     if refusal.status == 401 or refusal.code == "admin_key_required":
-        back = here() if request.method == "GET" else urlsplit(request.referrer or "/").path
+        came_from = urlsplit(request.referrer or "/").path.removeprefix(request.script_root)
+        back = here() if request.method == "GET" else came_from
         return see("/signin?" + urlencode({"next": back}))
     return render("error.html", refusal.status, refusal=refusal)
 
@@ -99,7 +100,7 @@ def asset(name: str) -> Response:
 
 
 def _asset_url(name: str) -> str:
-    return f"/assets/{name}?v={_version()}"
+    return f"{request.script_root}/assets/{name}?v={_version()}"
 
 
 @cache

@@ -57,7 +57,8 @@ def only_submits(view: Callable[[], Response]) -> Callable[[], Response]:
 
 
 def level_of(view: object, path: str) -> Level:
-    default: Level = "key" if path.startswith("/v1/") else "admin"
+    """Without a view there is only an error to get, and any key may read that."""
+    default: Level = "key" if view is None or path.startswith("/v1/") else "admin"
     return getattr(view, "access", default)
 
 
@@ -69,7 +70,7 @@ def caller() -> Caller:
 def guard() -> None:
     if not gateway().settings.admin_key:
         _refuse_foreign_names()
-    view = current_app.view_functions.get(request.endpoint or "")
+    view = _view()
     level = level_of(view, request.path)
     if level == "public":
         admit(None)
@@ -107,7 +108,9 @@ def identify(secret: str, *, recall: bool = False) -> Caller:
         if not key and (closed or any_exists):
             raise bad_key(digest)
         state.known_keys.add(digest, found := Caller(key, digest))
-    return replace(found, guest=True) if not found.key and _through_proxy() else found
+    return (
+        replace(found, guest=True) if not found.key and (_through_proxy() or from_invited_page()) else found
+    )
 
 
 def signed_in() -> Caller | None:
@@ -137,6 +140,21 @@ def is_page() -> bool:
     return PAGES in request.blueprints
 
 
+def is_api() -> bool:
+    """Whether the route is one for the programs of key holders."""
+    return level_of(_view(), request.path) == "key" and not is_page()
+
+
+def from_invited_page() -> bool:
+    """Whether a web page calls the API from an origin that `--cors-origin` names."""
+    origin = request.environ.get("HTTP_ORIGIN")
+    return origin is not None and gateway().settings.invites(origin) and is_api()
+
+
+def _view() -> object:
+    return current_app.view_functions.get(request.endpoint or "")
+
+
 def _presented_key() -> str:
     environ = request.environ
     scheme, _, token = environ.get("HTTP_AUTHORIZATION", "").partition(" ")
@@ -162,11 +180,12 @@ def _refuse_foreign_names() -> None:
     allowed = {_split(each)[0] for each in gateway().settings.allow_host}
     name, port = _split(request.environ.get("HTTP_HOST", "localhost"))
     if not is_loopback(name) and name not in allowed:
-        raise _foreign("Host", name)
-    if (origin := request.environ.get("HTTP_ORIGIN")) is not None:
+        raise _foreign("Host", name, "Allow it with --allow-host, or set an admin key.")
+    if (origin := request.environ.get("HTTP_ORIGIN")) is not None and not from_invited_page():
         origin_name, origin_port = _split(origin)
         if origin_name not in allowed and not (is_loopback(origin_name) and origin_port == port):
-            raise _foreign("Origin", origin_name)
+            fix = "Let its pages call the API with --cors-origin, or name a proxy with --allow-host."
+            raise _foreign("Origin", origin_name, fix)
 
 
 def _split(address: str) -> tuple[str, str]:
@@ -175,8 +194,6 @@ def _split(address: str) -> tuple[str, str]:
     return (name, port) if colon and port.isdigit() else (place, "")
 
 
-def _foreign(header: str, name: str) -> Refusal:
-    text = f"The {header} {name[:100]!r} is foreign to this gateway."
-    return Refusal(
-        403, "foreign_" + header.lower(), f"{text} Allow it with --allow-host, or set an admin key."
-    )
+def _foreign(header: str, name: str, fix: str) -> Refusal:
+    text = f"The {header} {name[:100]!r} is foreign to this gateway. {fix}"
+    return Refusal(403, "foreign_" + header.lower(), text)

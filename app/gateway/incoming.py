@@ -1,12 +1,15 @@
 """A request's stay in the gateway: its place, its body as it comes in, and whether its connection is kept."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import IO
 
 from flask import Flask, Response, g, request
 from gunicorn.http.errors import ParseException
+from werkzeug.wsgi import get_content_length
 
+from app.gateway.compression import ENCODINGS, Decompressed
 from app.gateway.shares import BodyRooms, Room
 from app.gateway.state import gateway
 from app.intake.callers import Caller
@@ -16,11 +19,32 @@ from tasks.runtime.errors import Refusal
 _NOBODY = ""
 
 
-class Body:
-    """Stands in for `wsgi.input`, so that JSON, forms and files all take room, and all must come whole."""
+class _Wire:
+    """A body as it was sent, which must come whole."""
 
-    def __init__(self, source: IO[bytes], length: int | None, rooms: BodyRooms) -> None:
-        """`length` is None for a chunked body."""
+    def __init__(self, source: IO[bytes], length: int | None) -> None:
+        self._source, self._length = source, length or 0
+        self._read = 0
+
+    def read(self, size: int) -> bytes:
+        try:
+            data = self._source.read(size)
+        except ParseException:
+            raise Refusal(400, "incomplete_body", "The body's chunks are not valid HTTP.") from None
+        except OSError:
+            raise Refusal(400, "incomplete_body", "The body did not arrive whole.") from None
+        self._read += len(data)
+        if len(data) < size and self._read < self._length:
+            text = f"The body ended after {self._read} of the {self._length} bytes in its Content-Length."
+            raise Refusal(400, "incomplete_body", text)
+        return data
+
+
+class Body:
+    """Stands in for `wsgi.input`, so that JSON, forms and files all take room."""
+
+    def __init__(self, source: Callable[[int], bytes], length: int | None, rooms: BodyRooms) -> None:
+        """`length` is None for a chunked or compressed body."""
         self.owner = _NOBODY
         self.held_at_once = rooms.largest  # a view that passes the body on as it comes says less
         self.finished = length == 0
@@ -45,16 +69,8 @@ class Body:
     def _next(self, size: int) -> bytes:
         if self._read >= self._covered:
             self._take_room()
-        try:
-            data = self._source.read(size)
-        except ParseException:
-            raise Refusal(400, "incomplete_body", "The body's chunks are not valid HTTP.") from None
-        except OSError:
-            raise Refusal(400, "incomplete_body", "The body did not arrive whole.") from None
+        data = self._source(size)
         self._read += len(data)
-        if len(data) < size and self._read < (self._length or 0):
-            text = f"The body ended after {self._read} of the {self._length} bytes in its Content-Length."
-            raise Refusal(400, "incomplete_body", text)
         self.finished = len(data) < size or self._read == self._length
         return data
 
@@ -104,8 +120,14 @@ def watch_requests(app: Flask) -> None:
     @app.before_request
     def meter_body() -> None:
         environ = request.environ
-        length = request.content_length or (None if "HTTP_TRANSFER_ENCODING" in environ else 0)
-        g.body = environ["wsgi.input"] = Body(environ["wsgi.input"], length, gateway().rooms)
+        length = get_content_length(environ) or (None if "HTTP_TRANSFER_ENCODING" in environ else 0)
+        source = _Wire(environ["wsgi.input"], length).read
+        encoding = environ.get("HTTP_CONTENT_ENCODING", "").lower()
+        if length != 0 and encoding not in ("", "identity"):
+            # From here on it is a body of unknown length, and every limit counts what it expands to.
+            source, length = Decompressed(source, encoding).read, None
+            environ.pop("CONTENT_LENGTH", None)
+        g.body = environ["wsgi.input"] = Body(source, length, gateway().rooms)
 
     @app.after_request
     def see_off(response: Response) -> Response:
@@ -113,6 +135,8 @@ def watch_requests(app: Flask) -> None:
         incoming.release()
         if "give_back_place" in g:
             response.call_on_close(g.give_back_place)
+        if response.status_code == 415:
+            response.headers["Accept-Encoding"] = ENCODINGS
         if response.status_code >= 400 or not incoming.finished:
             request.environ["gunicorn.socket"].close_afterwards(unread=not incoming.finished)
         return response

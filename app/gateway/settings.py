@@ -1,10 +1,14 @@
 import ipaddress
 import os
+import re
 import socket
 from dataclasses import dataclass
 
 from tasks.runtime.errors import SetupError
 from tasks.runtime.settings import setting
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://([a-z0-9_.-]+|\[[0-9a-f:]+\])(:\d+)?")
+_PREFIX = re.compile(r"(/[A-Za-z0-9_~-][A-Za-z0-9_~.-]*)*")
 
 
 def on_heroku() -> bool:
@@ -18,6 +22,11 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def _as_browsers_send(origin: str) -> str:
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+
+
 @dataclass(frozen=True)
 class GatewaySettings:
     host: str | None = setting(None, "Address to bind: 127.0.0.1, or on Heroku every interface.")
@@ -27,6 +36,10 @@ class GatewaySettings:
         None, "Key for every route. Without it, the gateway serves loopback only and makes its own."
     )
     allow_host: tuple[str, ...] = setting((), "A host name that may reach a gateway with no admin key.")
+    cors_origin: tuple[str, ...] = setting(
+        (), "A web origin, such as https://app.example.com, whose pages may call the API; * for all."
+    )
+    url_prefix: str | None = setting(None, "The path, such as /llm, under which a proxy serves the gateway.")
     max_streams: int = setting(10_000, "Most open responses in one web process.", least=1)
     keepalive: float = setting(
         10.0, "Seconds of silence before a stream gets headers or a comment.", least=0.01
@@ -35,6 +48,23 @@ class GatewaySettings:
         None, "Seconds before a non-streaming answer gets headers and whitespace; 20 on Heroku.", least=0.01
     )
     web_drain_timeout: int = setting(20, "Seconds that a stopping gateway gives its open responses.", least=1)
+
+    def __post_init__(self) -> None:
+        if not _PREFIX.fullmatch(self.prefix):
+            raise SetupError("--url-prefix must be a path such as /llm, of letters, digits and . _ ~ -")
+        for origin in self.cors_origin:
+            if not _ORIGIN.fullmatch(_as_browsers_send(origin)):
+                raise SetupError(f"--cors-origin must look like https://HOST[:PORT], not {origin!r}.")
+        if "*" in self.cors_origin and not self.admin_key:
+            raise SetupError("--cors-origin '*' lets every web page in, so it needs INFERQ_ADMIN_KEY.")
+
+    @property
+    def prefix(self) -> str:
+        """Empty, or with a slash at its start and none at its end."""
+        return ("/" + (self.url_prefix or "").strip("/")).rstrip("/")
+
+    def invites(self, origin: str) -> bool:
+        return any(_as_browsers_send(each) in (origin, "*") for each in self.cors_origin)
 
     def bind_host(self) -> str:
         host = self.host or ("0.0.0.0" if on_heroku() else "127.0.0.1")

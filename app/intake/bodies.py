@@ -43,6 +43,11 @@ _COUNTS = ("n", "max_tokens", "max_completion_tokens", "max_output_tokens")
 _NOT_STARTS = bytes(set(range(256)) - set(b",[{"))
 _NOT_MARKS = _NOT_STARTS.replace(b'"', b"")
 _NOT_SLOW = _NOT_MARKS.replace(b"\\", b"")
+_LONE_SURROGATE = re.compile(
+    rb"""\\u[dD] (?: [89abAB][0-9a-fA-F]{2} (?! \\u[dD][c-fC-F] )
+                   | [c-fC-F][0-9a-fA-F]{2} (?<! \\u[dD][89abAB].. \\u.... ) )""",
+    re.VERBOSE,
+)
 _SIMPLE_PARTS, _SIMPLE_MARKS = 2_000, 30_000
 
 
@@ -66,13 +71,33 @@ def without_bom(raw: bytes) -> bytes:
     return raw.removeprefix(codecs.BOM_UTF8)
 
 
+def decode_json(raw: bytes) -> tuple[Any, bytes]:
+    """Its value, and the JSON that spells it. Half of a surrogate pair, as in a cut emoji, becomes U+FFFD."""
+    try:
+        return msgspec.json.decode(raw), raw
+    except msgspec.DecodeError:
+        # No UTF-8 has this byte, so it can stand for the backslashes that start no escape.
+        if b"\xff" in raw:
+            raise
+        masked, count = _LONE_SURROGATE.subn(rb"\\ufffd", raw.replace(b"\\\\", b"\xff"))
+        if not count:
+            raise
+    mended = masked.replace(b"\xff", b"\\\\")
+    return msgspec.json.decode(mended), mended
+
+
 def parse_object(raw: bytes, most_parts: int = MOST_PARTS) -> Json:
+    return parse_body(raw, most_parts)[0]
+
+
+def parse_body(raw: bytes, most_parts: int = MOST_PARTS) -> tuple[Json, bytes]:
+    """The object, and its JSON as any parser can read it."""
     if has_more_parts(raw, most_parts):
         text = f"The body has more than {most_parts:,} parts: items of lists, and fields of objects."
         raise Refusal(400, "too_many_parts", text)
     too_deep = Refusal(400, "invalid_json", f"The body is nested more than {MOST_DEPTH} levels deep.")
     try:
-        value = msgspec.json.decode(raw)
+        value, raw = decode_json(raw)
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, ValueError) as error:
@@ -82,7 +107,7 @@ def parse_object(raw: bytes, most_parts: int = MOST_PARTS) -> Json:
         raise Refusal(400, "invalid_json", "The body must be a JSON object.")
     if _count(raw, b"[") + _count(raw, b"{") > MOST_DEPTH and _deeper_than(value, MOST_DEPTH):
         raise too_deep
-    return value
+    return value, raw
 
 
 def parse_fields(raw: bytes) -> tuple[list[tuple[str, str]], bytes]:

@@ -11,7 +11,7 @@ from tasks.runtime.errors import Refusal
 class Caller:
     key: ApiKey | None = None  # None: the admin, or anybody while the gateway has no keys
     unconfirmed: str | None = None  # the digest of what it sent, which is checked again as each job is queued
-    guest: bool = False  # it has no key and came through a proxy, so it may be anybody
+    guest: bool = False  # it has no key and came through a proxy or from a web page: it may be anybody
 
     @property
     def admin(self) -> bool:
@@ -27,7 +27,7 @@ class Caller:
     def check_known(self) -> None:
         """For lists and secrets. Guests cannot be told apart, so each gets only what it names by id."""
         if self.guest:
-            text = "Through a proxy, this needs a key. Make one with `inferq keys create`."
+            text = "Through a proxy or from a web page, this needs a key. Make one with `inferq keys create`."
             raise Refusal(403, "key_required", text)
 
     def may_use(self, model: str) -> bool:

@@ -13,6 +13,7 @@ from app.intake.bodies import (
     invalid,
     one_of,
     output_limit,
+    parse_body,
     parse_object,
     without_bom,
     without_fractions,
@@ -81,7 +82,7 @@ def read_job_request(raw: bytes, caller: Caller) -> tuple[Order, bytes]:
 def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submission, bytes]:
     """Checks the order's body, and returns it as it is to be stored. Raises a Refusal."""
     raw, caller = without_bom(raw), order.caller
-    sent = parse_object(raw) if order.body is None else order.body
+    sent, raw = parse_body(raw) if order.body is None else (order.body, raw)
     check_body(order.endpoint, sent)
     if not caller.may_use(sent["model"]):
         raise Refusal(403, "model_not_allowed", f"This key may not use {sent['model']!r}.", param="model")

@@ -11,6 +11,7 @@ from app.api.routes import (
     inference,
     jobs,
     keys,
+    models,
     monitoring,
     openapi,
     scaling,
@@ -19,6 +20,7 @@ from app.api.routes import (
 )
 from app.dashboard import site
 from app.gateway.access import guard
+from app.gateway.cors import allow_cors
 from app.gateway.errors import handle_errors
 from app.gateway.forms import BoundedRequest
 from app.gateway.incoming import watch_requests
@@ -28,12 +30,16 @@ from app.gateway.state import Gateway
 from app.gateway.streaming.subscription import Subscription
 from app.intake.intake import Intake
 from app.intake.settings import QueueSettings
+from app.web.paths import AnyPath, PathMender, explain_unknown_path
 from app.web.server import stream_capacity
 from tasks.redis.store import Store
 from tasks.runtime.settings import RedisSettings
 
 # In the order of /openapi.json.
-_API = (inference, jobs, webhooks, files, batches, workers, keys, scaling, health, monitoring, openapi)
+_API = (
+    *(inference, models, jobs, webhooks, files, batches),
+    *(workers, keys, scaling, health, monitoring, openapi),
+)
 
 
 def create_app(*settings: Any, local_key: str | None = None) -> Flask:
@@ -46,7 +52,8 @@ def create_app(*settings: Any, local_key: str | None = None) -> Flask:
     own, queue = by_class[GatewaySettings], by_class[QueueSettings]
     capacity = stream_capacity(own)
     subscription = Subscription(store, capacity)
-    app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
+    app = routed_app()
+    app.jinja_env.globals["root"] = own.prefix
     app.request_class = BoundedRequest
     app.extensions["inferq"] = Gateway(
         settings=own,
@@ -59,10 +66,21 @@ def create_app(*settings: Any, local_key: str | None = None) -> Flask:
         rooms=BodyRooms(queue.max_body, queue.wait_timeout),
     )
     watch_requests(app)
+    if own.cors_origin:
+        allow_cors(app)
     app.before_request(guard)
+    app.before_request(explain_unknown_path)
     handle_errors(app)
+    app.wsgi_app = PathMender(app, own.prefix)  # type: ignore[method-assign]
+    subscription.start()
+    return app
+
+
+def routed_app() -> Flask:
+    """It has the routes, and nothing yet to serve them with."""
+    app = Flask("inferq", root_path=".", static_folder=None, template_folder=None)
+    app.url_map.converters["path"] = AnyPath
     for module in _API:
         app.register_blueprint(module.routes)
     app.register_blueprint(site.blueprint)
-    subscription.start()
     return app

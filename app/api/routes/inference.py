@@ -6,7 +6,6 @@ from flask import Response, request
 from msgspec import Meta, Struct
 
 from app.api.routing import EVENTS, Routes
-from app.api.views import Listing
 from app.gateway.access import caller, only_submits
 from app.gateway.errors import error_response
 from app.gateway.incoming import body
@@ -17,8 +16,6 @@ from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.responses import stream_reply, whole_reply
 from app.intake.orders import Order
 from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES, Json
-from tasks.queue.jobs import unknown_model
-from tasks.queue.models import list_aliases, list_models
 from tasks.runtime.errors import Refusal
 
 routes = Routes("inference", "Inference")
@@ -50,13 +47,6 @@ class InputBody(Struct):
 
     model: ModelName
     input: str | list[Any]
-
-
-class ModelView(Struct, tag_field="object", tag="model"):
-    id: str
-    created: int
-    owned_by: str
-    slots: int
 
 
 @only_submits
@@ -108,28 +98,3 @@ for path, summary, shape, media in (
     routes.post(path, endpoint=path, summary=summary, body=shape, reply=Json, media=media, idempotent=True)(
         infer
     )
-
-
-@routes.get("/v1/models")
-def models() -> Listing[ModelView]:
-    """List the models and aliases that the key may use."""
-    return Listing(list(_usable_models().values()))
-
-
-@routes.get("/v1/models/<path:name>")
-def model(name: str) -> ModelView:
-    """Show a model."""
-    if found := _usable_models().get(name):
-        return found
-    raise unknown_model(gateway().store, name[:300], caller().may_use)
-
-
-def _usable_models() -> dict[str, ModelView]:
-    store = gateway().store
-    known = {each.id: (each.created, sum(each.slots.values())) for each in list_models(store)}
-    known |= {name: (known.get(alias.model, (0,))[0], 0) for name, alias in list_aliases(store).items()}
-    return {
-        name: ModelView(name, created // 1000, "inferq", slots)
-        for name, (created, slots) in sorted(known.items())
-        if caller().may_use(name)
-    }

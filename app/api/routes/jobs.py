@@ -101,7 +101,7 @@ def retry(job_id: str) -> Response:
 
 def _accepted(job: Job) -> Response:
     response = _whole(job, 202)
-    response.headers.update({"x-request-id": job.id, "Location": f"/v1/jobs/{job.id}"})
+    response.headers.update({"x-request-id": job.id, "Location": f"{request.script_root}/v1/jobs/{job.id}"})
     return response
 
 

@@ -7,7 +7,7 @@ from importlib.metadata import version
 from typing import Any
 
 import msgspec
-from flask import current_app
+from flask import current_app, request
 
 from app.api.routing import Operation, Routes
 from app.api.views import ErrorObject
@@ -56,6 +56,7 @@ def openapi() -> Json:
             "version": version("inferq"),
             "description": "A task queue for LLM inference behind an OpenAI-compatible API.",
         },
+        "servers": [{"url": request.script_root or "/"}],
         "tags": [{"name": tag} for tag in dict.fromkeys(group.tag for group in groups)],
         "paths": paths,
         "components": {"schemas": components, "securitySchemes": _KEYS},

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from flask import Response
+from flask import Response, request
 from msgspec import Struct
 
 from app.api.routing import Routes
@@ -49,7 +49,8 @@ def index() -> WorkerList:
 def add(body: NewWorker) -> Response:
     """Add an engine for a bridge."""
     entry = changes.add_worker(gateway().store, body)
-    added = WorkerAdded("accepted", entry.id, plain_url(entry.url), f"/workers/{entry.id}")
+    location = f"{request.script_root}/workers/{entry.id}"
+    added = WorkerAdded("accepted", entry.id, plain_url(entry.url), location)
     response = json_response(added, 202)
     response.headers["Location"] = added.location
     return response

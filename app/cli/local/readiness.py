@@ -168,7 +168,8 @@ class Watch:
 def local_url(gateway: GatewaySettings) -> str:
     host = gateway.bind_host().strip("[]")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return f"http://[{host}]:{gateway.port}" if ":" in host else f"http://{host}:{gateway.port}"
+    host = f"[{host}]" if ":" in host else host
+    return f"http://{host}:{gateway.port}{gateway.prefix}"
 
 
 def _describe(node: Node) -> str:

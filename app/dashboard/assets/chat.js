@@ -1,6 +1,7 @@
 // Streams a job's answer into its page. The model's text only ever becomes text nodes.
 "use strict";
 
+const { root } = document.documentElement.dataset;
 const byId = (id) => document.getElementById(id);
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 const unfinished = () => ["queued", "running"].includes(byId("progress").dataset.status);
@@ -16,7 +17,7 @@ function keepInView(change) {
 
 async function refreshProgress(job) {
   try {
-    const fresh = (await fetchPage(`/jobs/${job}/progress`)).getElementById("progress");
+    const fresh = (await fetchPage(`${root}/jobs/${job}/progress`)).getElementById("progress");
     if (unfinished() && !fresh.isEqualNode(byId("progress"))) keepInView(() => byId("progress").replaceWith(fresh));
   } catch {
     // The gateway may be restarting. The job is not, and the next try will tell.
@@ -45,7 +46,7 @@ function stream(job) {
   }
 
   return new Promise(function open(resolve) {
-    const source = new EventSource(`/v1/jobs/${job}/events?after=${last}`);
+    const source = new EventSource(`${root}/v1/jobs/${job}/events?after=${last}`);
     source.onerror = () => {
       source.close();
       setTimeout(open, 1000, resolve);
