@@ -27,6 +27,8 @@ class Options:
     reasoning_parser: str = "qwen3"  # sglang: the name that it reports; only this one parses its tags
     strict_thinking: int = 0  # sglang: reports --enable-strict-thinking
     default_limit: int = 0  # the most tokens for a request that names no limit
+    highest_limit: int = 0  # vllm: it lowers a request's own limit to this
+    tokenizes: int = 1  # vllm: 0 takes /tokenize away, as some routers do
     prompt_ids: int = 0  # vllm: a chat takes ids as its prompt, as it does anyway in a split job
     parser: str = "follows"  # vllm: it follows the prompt, "strips" first white space too, or "ignores" it
     hybrid: int = 0  # vllm: its blocks hold a quarter of the tokens that their size suggests

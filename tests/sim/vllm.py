@@ -5,6 +5,7 @@ like SmolLM3's, which writes that message's content as it is and leaves its reas
 """
 
 import secrets
+from collections import deque
 
 from tests.sim import text
 from tests.sim.formats import plain
@@ -20,6 +21,7 @@ class Vllm(DataParallel):
 
     def own_routes(self):
         self.blocks = {}  # each finished prefill's prompt, until it is fetched
+        self.trials = deque(maxlen=100)
         return {
             "GET /health": self.health,
             "GET /version": lambda request: {"version": "0.36.0"},
@@ -28,6 +30,7 @@ class Vllm(DataParallel):
             "POST /reset_prefix_cache": self.reset_cache,
             "POST /tokenize": self.tokenize,
             "POST /detokenize": lambda request: {"prompt": text.detokenize(request.json()["tokens"])},
+            "GET /sim/trials": lambda request: list(self.trials),
             "POST /sim/kv": self.hand_over,
         }
 
@@ -61,6 +64,8 @@ class Vllm(DataParallel):
         return {"error": {"message": message, "type": kind, "param": None, "code": status}}
 
     def tokenize(self, request):
+        if not self.options.tokenizes:
+            raise Refuse(404, "Not Found")
         body = {name: value for name, value in request.json().items() if name != "kv_transfer_params"}
         ids = text.tokenize(body["prompt"] if "prompt" in body else self.render(body))
         return {"count": len(ids), "max_model_len": self.options.context, "tokens": ids}
@@ -106,6 +111,7 @@ class Vllm(DataParallel):
         form = self.form(request.path, request.json())
         form.start({"headers": request.headers, "tokens": 0})
         self.check(form)
+        self.trials.append(form.body)
         [word] = map(text.token_of, map(int, form.body["logit_bias"]))
         part = "reasoning" if self.parses_as_reasoning(form) else "content"
         said = form.delta(0, {part: word}) if "messages" in form.body else form.choice(0, word)
@@ -126,6 +132,8 @@ class Vllm(DataParallel):
             raise Refuse(400, "Cannot set both `continue_final_message` and `add_generation_prompt` to True.")
         if body.get("stream_options") and not body.get("stream"):
             raise Refuse(400, "Stream options can only be defined when `stream=True`.")
+        if form.job.limit and self.options.highest_limit:
+            form.job.limit = min(form.job.limit, self.options.highest_limit)
         limit = form.job.limit or self.options.default_limit or self.options.context - len(form.job.context)
         if (least := body.get("min_tokens", 0)) > limit:
             raise Refuse(400, f"min_tokens must be less than or equal to max_tokens={limit}, got {least}.")

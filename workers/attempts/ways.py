@@ -133,7 +133,9 @@ def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | N
     whole, last_try = rest.progress.resume(), past.misfits == _MOST_TRIES - 1
     here = whole if past.misfits < _TRIES_BY_IDS else replace(whole, token_ids=None)
     found = ask(here)
-    if whole.last_part[-1:].isspace() and not (found and (found.way == "ids" or past.misfits)):
+    if whole.last_part[-1:].isspace() and not (
+        found and (found.way == "ids" or found.unsent or past.misfits)
+    ):
         # From the end of a token, the model would write the same again. The last try must not depend on that.
         earlier = not last_try and rest.progress.before_white_space(whole_tokens=True)
         earlier = earlier or rest.progress.before_white_space(whole_tokens=False)
@@ -142,6 +144,7 @@ def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | N
     if not found:
         return None
     assert rest.call
+    here = replace(here, tokens=found.tokens or here.tokens)
     counted = here.tokens if found.exact else 0
     again = whole.tokens - here.tokens + counted
     return replace(

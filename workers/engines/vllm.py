@@ -1,6 +1,7 @@
 """vLLM. A split job is sequential: the prefill leg's reply tells the decode leg where the KV cache is."""
 
 from contextlib import closing, suppress
+from dataclasses import replace
 
 from tasks.engine import (
     CHAT,
@@ -20,8 +21,8 @@ from tasks.engine import (
 from workers.engines import continuation, counts, metrics
 from workers.engines.facts import GPU_PACE, nested, positive, text_labels
 from workers.engines.openai import OpenAIEngine
-from workers.engines.vllm_ids import take_ids, with_first_space
-from workers.engines.vllm_proofs import PROMPT_IDS, TRANSFER, Proofs
+from workers.engines.vllm_ids import take_ids, with_first_space, without_reasoning
+from workers.engines.vllm_proofs import LIMITS, PROMPT_IDS, TRANSFER, Proofs
 
 TRANSFER_ROUTES = (CHAT, COMPLETIONS, RESPONSES, MESSAGES)
 ASK_FOR_BLOCKS = {
@@ -39,7 +40,7 @@ class VllmEngine(OpenAIEngine):
     default_slots = 128
     health_route = "/health"
     salted_routes = (*TRANSFER_ROUTES, EMBEDDINGS)
-    usual_routes = ()  # they depend on the model, and its Rust frontend has few
+    usual_routes = ()  # they depend on the model, and on the release of its Rust frontend
     _rank_tokens: int | None = None  # the KV cache of one rank
 
     def describe(self) -> Discovery:
@@ -120,7 +121,8 @@ class VllmEngine(OpenAIEngine):
             return None
         if "continuation" in self.spec.labels or proofs.word is None:
             return super().continuation(call)
-        return proofs.by_ids() or proofs.by_text()
+        found = proofs.by_ids() or proofs.by_text()
+        return found and replace(found, body=found.body | proofs.lower_limits())
 
     def continue_chat(self, call: Call) -> Continuation | None:
         """Where `/tokenize` is out of reach."""
@@ -128,7 +130,7 @@ class VllmEngine(OpenAIEngine):
         return found if found and self.counts_as_open(call) else None
 
     def default_limit(self, call: Call) -> int | None:
-        if call.body.get("max_tokens") or call.body.get("max_completion_tokens"):
+        if any(map(call.body.get, LIMITS)):
             return None
         if call.endpoint == COMPLETIONS:
             return continuation.COMPLETION_TOKENS
@@ -170,8 +172,13 @@ class VllmEngine(OpenAIEngine):
             return self.send(call, body)
         # With ids, vLLM would echo the prompt only as ids.
         asked = counts.with_running_usage(body if body.get("echo") else body | {"return_token_ids": True})
-        outputs = counts.count_by_usage(self.send(call, asked), call.body)
-        outputs = take_ids(outputs, keep=bool(body.get("return_token_ids")), continued=bool(call.resume))
+        keep = bool(body.get("return_token_ids"))
+        if body.get("include_reasoning") is False and not (keep or body.get("logprobs")):
+            # vLLM would hide all ids with it.
+            outputs = without_reasoning(self.send(call, asked | {"include_reasoning": True}))
+        else:
+            outputs = self.send(call, asked)
+        outputs = take_ids(counts.count_by_usage(outputs, call.body), keep=keep, continued=bool(call.resume))
         continues_chat = call.resume and call.endpoint == CHAT
         return with_first_space(outputs, Proofs(self, call).spell) if continues_chat else outputs
 

@@ -7,11 +7,13 @@ from contextlib import closing
 from typing import NamedTuple
 
 from tasks.engine import Json, Output, Outputs, Resume
-from workers.engines.facts import objects
+from workers.engines.facts import nested, objects
 
-# Words and ordinary punctuation. Anything else may be a parser's markup, or half a character.
-_PLAIN = re.compile(r"""[\w\s.,;:!?'"()*#%&/+=\-\u2010-\u2027\u3001\u3002\uff0c]*""")
-_TEXT_FIELDS = ("reasoning", "reasoning_content", "content")
+# Words, emoji and ordinary punctuation. Anything else may be a parser's markup, or half a character.
+_PLAIN = re.compile(
+    r"""[\w\s.,;:!?'"()*#$%&/+=@\-\u2010-\u2027\u3001\u3002\uff0c\u2600-\u27bf\U0001f300-\U0001faff]*"""
+)
+REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 
 class Written(NamedTuple):
@@ -58,19 +60,26 @@ def find_written(spelled: str, resume: Resume, stop: object) -> Written | None:
     """
     stops = [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
     kept_back = max(map(len, stops), default=1) - 1
-    start = spelled.find(resume.reasoning)
-    after = start + len(resume.reasoning) if resume.text else 0
-    first, last = spelled.find(resume.last_part, after), spelled.rfind(resume.last_part, after)
-    if start < 0 or first < 0:
+    if (start := spelled.find(resume.reasoning)) < 0:
         return None
-    if not kept_back and spelled.endswith(resume.last_part):
-        return Written(spelled, "")
-    if first != last:
-        return None
-    end = first + len(resume.last_part)
-    unsent = spelled[end:]
-    plain = len(unsent.lstrip()) <= kept_back and _PLAIN.fullmatch(unsent)
-    return Written(spelled, unsent) if plain else Written(spelled[:end], "")
+    seen, start = resume.last_part, start + len(resume.reasoning) if resume.text else 0
+    surely_sent = len(spelled[: max(len(spelled) - kept_back, 0)].rstrip())
+    plain = _PLAIN.match(spelled[surely_sent:][::-1])
+    assert plain
+    if (at := spelled.find(seen, max(start, len(spelled) - plain.end() - len(seen)))) >= 0:
+        return Written(spelled, spelled[at + len(seen) :])
+    # What was kept back is left out, and the model writes it again.
+    at = spelled.find(seen, start)
+    return Written(spelled[: at + len(seen)], "") if 0 <= at == spelled.rfind(seen) else None
+
+
+def without_reasoning(outputs: Outputs) -> Outputs:
+    with closing(outputs):
+        for output in outputs:
+            for choice in objects(output.data.get("choices")):
+                for name in REASONING_FIELDS:
+                    nested(choice, "message" if output.whole else "delta").pop(name, None)
+            yield output
 
 
 def with_first_space(outputs: Outputs, spell: Callable[[list[int]], str | None]) -> Outputs:
@@ -80,7 +89,7 @@ def with_first_space(outputs: Outputs, spell: Callable[[list[int]], str | None])
         for output in outputs:
             ids += output.token_ids or ()
             delta = next((each.get("delta") for each in objects(output.data.get("choices"))), None) or {}
-            fields = [name for name in _TEXT_FIELDS if delta.get(name)]
+            fields = [name for name in (*REASONING_FIELDS, "content") if delta.get(name)]
             if fields and ids and (spelled := spell(ids)):
                 for name in fields:
                     text = delta[name]

@@ -11,14 +11,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import NamedTuple
 
-from tasks.engine import COMPLETIONS, Call, Continuation, Died, Fault, Json, Rejected
+from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Died, Fault, Json, Rejected, Resume
 from workers.engines import continuation
-from workers.engines.facts import nested, objects
+from workers.engines.facts import nested, objects, positive
 from workers.engines.openai import OpenAIEngine
-from workers.engines.vllm_ids import Written, find_written
+from workers.engines.vllm_ids import REASONING_FIELDS, Written, find_written
 
 TRANSFER = "kv_transfer_params"
 PROMPT_IDS = "prompt_token_ids"
+LIMITS = ("max_tokens", "max_completion_tokens")
 
 _WORD = " the"
 _EMPTY_CHAT = [{"role": "user", "content": ""}]
@@ -28,7 +29,7 @@ _NOT_IN_A_TRIAL = (
     *("max_completion_tokens", "min_tokens", "n", "stop", "stop_token_ids", "bad_words", "allowed_token_ids"),
     *("include_reasoning", "thinking_token_budget", "logprobs", "top_logprobs", "stream_options"),
 )
-_LIMIT_IN_FORCE = re.compile(r"max_tokens=(\d+), got")
+_LIMIT_IN_FORCE = re.compile(r"max_tokens=(\d+)")
 
 
 class Trial(NamedTuple):
@@ -42,82 +43,101 @@ class Proofs:
     def __init__(self, engine: OpenAIEngine, call: Call) -> None:
         # None of them is a leg of a split job, or the attempt's own request.
         self._engine, self._call = engine, replace(call, id=f"{call.id}-trial", leg=None, resume=None)
-        self._resume = call.resume
+        self._resume = call.resume or Resume("", 0, None)
 
     def by_ids(self) -> Continuation | None:
-        body, written = self._call.body, self._written
-        if not (written and self._resume and (self._call.endpoint == COMPLETIONS or self._takes_ids())):
+        body, written, is_chat = self._call.body, self._written, self._call.endpoint == CHAT
+        if not written or (is_chat and not self._takes_ids()):
             return None
-        made = self._resume.token_ids or []
-        if self.spell(made) != written.text:
-            made = self._tokenize({"prompt": written.text, "add_special_tokens": False})
-        prompt = self._try(body).prompt
-        if not prompt or self.spell(made) != written.text:
+        prompt, made = self._try(body).prompt, self._ids_of(written.text)
+        if not (prompt and made):
             return None
         ids, body = prompt + made, _without(body, "truncate_prompt_tokens")
-        if self._call.endpoint == COMPLETIONS:
-            return Continuation("ids", body | {"prompt": ids}, unsent=written.unsent)
-        body[TRANSFER] = {PROMPT_IDS: ids}
-        proved = self._try(body) == Trial(ids, self._part)
-        return Continuation("ids", body, unsent=written.unsent) if proved else None
+        body |= {TRANSFER: {PROMPT_IDS: ids}} if is_chat else {"prompt": ids}
+        if is_chat and self._try(body) != Trial(ids, self._part):
+            return None
+        return Continuation("ids", body, unsent=written.unsent, tokens=len(made))
 
     def by_text(self) -> Continuation | None:
         if self._call.body.get("truncate_prompt_tokens"):
             return None  # it may be the answer that is cut off
         if self._call.endpoint == COMPLETIONS:
             return continuation.longer_prompt(replace(self._call, resume=self._resume))
-        return next((each for each in self._open_chats() if self._try(each.body).part == self._part), None)
+        for body, unsent in self._open_chats():
+            if self._try(body).part == self._part:
+                written = self._written
+                made = written and self._ids_of(written.text.removesuffix("" if unsent else written.unsent))
+                return Continuation("text", body, unsent=unsent, tokens=len(made) if made else None)
+        return None
 
-    def _open_chats(self) -> Iterator[Continuation]:
-        """Those whose prompt ends with the answer so far. The first may hold all of it, with its markup."""
-        assert self._resume
+    def _open_chats(self) -> Iterator[tuple[Json, str]]:
+        """Each body whose prompt ends with the answer so far, and the unsent text that it holds."""
         seen, written = self._resume, self._written
-        resumes = [(seen, "")]
-        if written and written.unsent:
-            grown = {"text" if seen.text else "reasoning": seen.last_part + written.unsent}
-            resumes.insert(0, (replace(seen, **grown), written.unsent))  # type: ignore[arg-type]
-        if written and written.text != resumes[0][0].text:
-            call = replace(self._call, resume=replace(seen, text=written.text, reasoning=""))
+        unsent = written.unsent if written else ""
+        if written and written.text != seen.text + unsent:
+            # Reasoning stays open only on a template that takes it as content, markup and all.
+            call = replace(self._call, resume=Resume(written.text, 0, None))
             if (body := continuation.open_message(call)) and self._adds(body, written.text):
-                yield Continuation("text", body, unsent=written.unsent)
-        for resume, unsent in resumes:
-            call = replace(self._call, resume=resume)
-            body = continuation.open_message(call)
-            if body and continuation.is_left_open(call, body, self._render):
-                yield Continuation("text", body, unsent=unsent)
+                yield body, unsent
+        # A template that trims may refuse the unsent text, which the model can then write again.
+        for more in dict.fromkeys((unsent, "")) if seen.text else ():
+            call = replace(self._call, resume=replace(seen, text=seen.text + more))
+            if (body := continuation.open_message(call)) and continuation.is_left_open(
+                call, body, self._render
+            ):
+                yield body, more
 
     def _adds(self, body: Json, text: str) -> bool:
         """Whether the prompt of `body` is the client's own, followed by `text`."""
-        with suppress(Rejected):
-            return self._render(body) == f"{self._render(self._call.body)}{text}"
-        return False
+        call = replace(self._call, resume=Resume(text, 0, None))
+        render = self._render
+        return continuation.is_left_open(call, body, render) and render(body) == f"{render(call.body)}{text}"
 
     def default_limit(self) -> int | None:
-        """From the model's generation config. vLLM names it only when it refuses a `min_tokens` above it."""
+        """From the model's generation config."""
         limit = self._limit_for(self._call.body)
-        # Without one it names what is left of the context, which another prompt changes.
+        # Without one, the limit is what is left of the context, which another prompt changes.
         other = {"model": self._call.body["model"], "messages": _EMPTY_CHAT}
         return limit if limit and limit == self._limit_for(other) else None
 
+    def lower_limits(self) -> Json:
+        """Those of the client's limits that the server's own, from `--override-generation-config`, lowers."""
+        asked = {name: limit for name in LIMITS if (limit := positive(self._call.body.get(name)))}
+        most = self._limit_for(self._call.body) if asked else None
+        return {name: most for name, limit in asked.items() if most and most < limit}
+
     def _limit_for(self, body: Json) -> int | None:
-        asked = _without(body, *_NOT_IN_A_TRIAL, TRANSFER) | {"stream": True, "min_tokens": 2**31 - 1}
+        """vLLM names the limit in force only when it refuses a `min_tokens` above it."""
+        asked = _without(body, TRANSFER) | {"stream": True, "min_tokens": 2**31 - 1}
         try:
             with self._engine.post(self._call.endpoint, asked, self._engine.request_headers(self._call)):
                 return None
-        except Rejected as refusal:
+        except Died:
+            raise
+        except (Rejected, Fault) as refusal:
             named = _LIMIT_IN_FORCE.search(str(refusal))
             return int(named[1]) if named else None
 
     @property
     def _part(self) -> str:
-        assert self._resume
         return "content" if self._resume.text else "reasoning"
 
     @cached_property
+    def _spelled(self) -> str | None:
+        return self.spell(self._resume.token_ids) if self._resume.token_ids else None
+
+    @cached_property
     def _written(self) -> Written | None:
-        assert self._resume
-        spelled = self._resume.token_ids and self.spell(self._resume.token_ids)
-        return find_written(spelled, self._resume, self._call.body.get("stop")) if spelled else None
+        return (
+            find_written(self._spelled, self._resume, self._call.body.get("stop")) if self._spelled else None
+        )
+
+    def _ids_of(self, text: str) -> list[int] | None:
+        """The model's own, unless `text` leaves some out."""
+        if text == self._spelled:
+            return self._resume.token_ids
+        ids = self._tokenize({"prompt": text, "add_special_tokens": False})
+        return ids if self.spell(ids) == text else None
 
     @cached_property
     def word(self) -> int | None:
@@ -161,10 +181,10 @@ class Proofs:
         chunks = [output.data for output in self._engine.send(call, self._engine.request_body(call))]
         choices = [choice for chunk in chunks for choice in objects(chunk.get("choices"))]
         prompt = next(filter(None, (each.get(PROMPT_IDS) for each in (*chunks, *choices))), None)
-        for part, field in ("reasoning", "reasoning"), ("reasoning", "reasoning_content"), ("content",) * 2:
+        for field in (*REASONING_FIELDS, "content"):
             said = "".join(nested(choice, "delta").get(field) or "" for choice in choices).strip()
             if said and said == self._spelled_word.strip():
-                return Trial(prompt, part)
+                return Trial(prompt, "content" if field == "content" else "reasoning")
         return Trial(prompt)
 
     def _render(self, body: Json) -> str | None:

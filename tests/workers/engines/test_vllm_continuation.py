@@ -1,6 +1,7 @@
 """Takeovers on the vLLM stand-in, behind a real worker. test_real_vllm.py has them on vLLM's own server."""
 
 import pytest
+import requests
 
 from tests.cluster import sse_events
 from tests.sim import tokens
@@ -91,7 +92,8 @@ def test_reasoning_that_cannot_be_continued_begins_again(broken, options):
         ({"template": "refuses"}, {}),
         ({"template": "closes", "prompt_ids": 1}, {"messages": [{"role": "user", "content": PICTURE}]}),
         # The parser would take the rest for reasoning, and hide it.
-        ({"prompt_ids": 1, "reasoning": 4}, {"include_reasoning": False}),
+        (NO_IDS | {"reasoning": 4}, {"include_reasoning": False}),
+        ({"prompt_ids": 1, "reasoning": 4}, {"include_reasoning": False, "logprobs": True}),
         (NO_IDS | {"template": "verbatim", "reasoning": 4}, {}),
         ({}, {"truncate_prompt_tokens": 5}),
     ],
@@ -140,6 +142,12 @@ def test_json_calls_and_choices_go_on_by_ids(broken, fields, cut):
     assert (continued, set(ways)) == (whole, {"ids"})
 
 
+@pytest.mark.parametrize(("options", "way"), [({"prompt_ids": 1}, "ids"), ({}, "text")])
+def test_hidden_reasoning_stays_hidden_and_goes_along(broken, options, way):
+    whole, continued, ways = broken([IN_CONTENT], options | {"reasoning": 4}, include_reasoning=False)
+    assert (continued, ways, whole["choices"][0]["reasoning"]) == (whole, [way], "")
+
+
 @pytest.mark.parametrize("cut", [IN_REASONING, IN_CONTENT])
 def test_both_legs_of_a_split_job_get_the_same_ids(broken, engines, cut):
     whole, continued, ways = broken([cut], {"reasoning": 4}, model="split")
@@ -157,10 +165,32 @@ def test_a_chat_without_a_limit_gets_the_rest_of_the_models_own(broken, engines,
     assert (continued, engines["sim"].requests()[-1]["body"].get("max_tokens")) == (whole, limit)
 
 
+@pytest.mark.parametrize(
+    ("endpoint", "field"), [(CHAT, "max_completion_tokens"), (COMPLETIONS, "max_tokens")]
+)
+def test_a_limit_that_the_server_lowers_does_not_start_again(broken, endpoint, field):
+    whole, continued, _ = broken([4], {"highest_limit": 10}, endpoint, **{field: 50})
+    assert (continued, whole["usage"]) == (whole, [(4, 10)])
+
+
+def test_without_its_tokenizer_an_open_message_is_proved_by_counting(broken):
+    whole, continued, ways = broken([4], {"tokenizes": 0})
+    assert (continued, ways) == (whole, ["text"])
+    assert broken([4], {"tokenizes": 0, "template": "closes"})[1]["errors"] == ["answer_interrupted"]
+
+
 @pytest.mark.parametrize("fields", [{}, {"max_tokens": None}])
 def test_a_completion_without_a_limit_gets_the_rest_of_16(broken, fields):
     _, continued, _ = broken([4], {"length": 40}, COMPLETIONS, **fields)
     assert (continued["choices"][0]["content"], continued["usage"]) == ("".join(tokens(PROMPT)), [(4, 16)])
+
+
+def test_trials_use_the_cache_of_the_answer_and_no_other(broken, engines):
+    broken([4], {"prompt_ids": 1}, cache_salt="mine")
+    trials = requests.get(f"{engines['sim'].url}/sim/trials", timeout=60).json()[-3:]
+    assert [each["cache_salt"] for each in trials] == [
+        engines["sim"].requests()[-1]["body"]["cache_salt"]
+    ] * 3
 
 
 @pytest.mark.parametrize("asked", [False, True])

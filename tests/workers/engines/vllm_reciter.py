@@ -20,7 +20,9 @@ from vllm.v1.outputs import ModelRunnerOutput
 TURN = "<|im_start|>assistant\n"
 NO_THOUGHT = "<think>\n\n</think>\n"
 LOST = " LOST"
-UNSCRIPTED = " ".join(f"word{number}" for number in range(500))
+UNSCRIPTED = "<think>\nLet me count, then.\n</think>\n\n" + " ".join(map(str, range(300)))
+# Where a grammar forbids the script, these bring it to an end.
+CLOSERS = ('"', "]", "}", "</tool_call>", "{", "[")
 STEP = 0.005  # seconds
 
 # What vLLM asks of a model as it starts. All else is answered with None.
@@ -35,6 +37,7 @@ FACTS = {
 class Reciter(Executor):
     def _init_executor(self):
         self.tokenizer = AutoTokenizer.from_pretrained(self.model_config.tokenizer)
+        self.closers = [self.tokenizer.eos_token_id, *(self.encode(each)[0] for each in CLOSERS)]
         self.requests = {}  # each one's tokens so far, its tokens to come, and its parameters
         self.due = {}
 
@@ -81,7 +84,7 @@ class Reciter(Executor):
     def next_token(self, name, mask):
         made, rest, params = self.requests[name]
         wanted = [*(params.logit_bias or ()), rest.pop(0) if rest else self.tokenizer.eos_token_id]
-        choices = (token for tokens in (wanted, range(len(self.tokenizer))) for token in tokens)
+        choices = (token for tokens in (wanted, self.closers, range(len(self.tokenizer))) for token in tokens)
         made.append(next(each for each in choices if mask is None or mask[each // 32] >> each % 32 & 1))
         return made[-1]
 
@@ -90,7 +93,8 @@ class Reciter(Executor):
         *_, order = [None, *re.finditer(r"Recite ([0-9a-f]+)\.", prompt)]
         script = bytes.fromhex(order[1]).decode() if order else UNSCRIPTED
         begun = prompt[order.end() if order else 0 :].rpartition(TURN)[2] if order or TURN in prompt else ""
-        begun = begun.removeprefix(NO_THOUGHT)
+        if begun.startswith(NO_THOUGHT):
+            script, begun = script.rpartition("</think>")[2].lstrip("\n"), begun.removeprefix(NO_THOUGHT)
         # A template may have left the reasoning out.
         for whole in (script, script.rpartition("</think>")[2].lstrip("\n")):
             tokens = self.encode(whole)
