@@ -7,8 +7,9 @@ from collections.abc import Iterable, Iterator
 from tasks.engine import Json
 from workers.builtin.params import Chat, Generation
 from workers.builtin.parts import Parts, ToolCall
+from workers.builtin.sampling import Logprobs
 from workers.builtin.sequence import Sequence, TokenEvent
-from workers.builtin.text import Vocabulary
+from workers.builtin.text import TextStream, Vocabulary
 from workers.engines.chunks import usage_of
 
 
@@ -64,28 +65,34 @@ class AnswerWriter:
         return choice
 
     def _logprobs(self, pieces: list[TokenEvent]) -> Json | None:
-        rows = [
-            (
-                self._entry(piece.token, piece.logprobs.chosen),
-                [self._entry(*top) for top in piece.logprobs.top],
-            )
-            for piece in pieces
-            if piece.logprobs and piece.token is not None
-        ]
+        rows = [row for piece in pieces for row in self._scored_tokens(piece)]
         if not rows:
             return None
+        chosen = [self._entry(token, scores.chosen if scores else None) for token, scores, _ in rows]
+        tops = [[self._entry(*top) for top in scores.top] if scores else None for _, scores, _ in rows]
         if self._chat:
-            return {"content": [chosen | {"top_logprobs": top} for chosen, top in rows]}
+            return {"content": [own | {"top_logprobs": top} for own, top in zip(chosen, tops, strict=True)]}
         return {
-            "tokens": [chosen["token"] for chosen, _ in rows],
-            "token_logprobs": [chosen["logprob"] for chosen, _ in rows],
+            "tokens": [own["token"] for own in chosen],
+            "token_logprobs": [own["logprob"] for own in chosen],
             "top_logprobs": [
-                {each["token"]: each["logprob"] for each in [*top, chosen]} for chosen, top in rows
+                None if top is None else {each["token"]: each["logprob"] for each in [*top, own]}
+                for own, top in zip(chosen, tops, strict=True)
             ],
-            "text_offset": [piece.offset for piece in pieces if piece.logprobs],
+            "text_offset": [offset for _, _, offset in rows],
         }
 
-    def _entry(self, token: int, logprob: float) -> Json:
+    def _scored_tokens(self, piece: TokenEvent) -> Iterator[tuple[int, Logprobs | None, int]]:
+        """Each with its offset in the choice's text."""
+        if piece.echo:
+            sequence, text = self._sequences[piece.index], TextStream(self._vocabulary, (), False)
+            for token, scores in zip(sequence.tokens, sequence.scores or (), strict=False):
+                yield token, scores, text.length
+                text.decode(token, last=False)
+        elif piece.logprobs and piece.token is not None:
+            yield piece.token, piece.logprobs, piece.offset
+
+    def _entry(self, token: int, logprob: float | None) -> Json:
         spelling = self._vocabulary.spelling(token)
         return {
             "token": spelling.decode(errors="backslashreplace"),

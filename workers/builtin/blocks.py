@@ -29,8 +29,7 @@ class BlockPool:
     def admit(self, sequence: Sequence, spare: int) -> bool:
         """Give a sequence blocks for all its tokens, cached ones first, if `spare` blocks then remain."""
         shared = []
-        # The last token is always computed, for its logits.
-        for name in self._names(sequence, len(sequence.tokens) - 1):
+        for name in self._names(sequence, sequence.first_needed):
             if name not in self._block_named:
                 break
             shared.append(self._block_named[name])

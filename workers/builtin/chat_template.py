@@ -8,6 +8,7 @@ import msgspec
 from tasks.engine import Json
 from workers.builtin.params import Chat, EarlierCall, Message, invalid, unsupported
 from workers.builtin.parts import CALL, END_CALL, END_THINK, THINK, Layout, Part, read_call, write_call
+from workers.builtin.plain_tools import with_plain_tools
 from workers.builtin.text import Vocabulary
 
 _TOOLS_VARIABLES = ("tools", "xml_tools")
@@ -19,7 +20,8 @@ _SAMPLE_CHAT: list[Json] = [
     {"role": "tool", "content": "sample_result"},
 ]
 _NO_TOOLS = (
-    f"needs a chat template that has tools, with calls as JSON in {CALL} tags, and this model has none"
+    f"needs a chat template that has tools, with calls as JSON in {CALL} tags, and this model has none."
+    " Without one, `tool_choice` must be `required` or name a function"
 )
 
 
@@ -42,6 +44,8 @@ class ChatTemplate:
         if reserved := self._reserved & params.chat_template_kwargs.keys():
             raise invalid("chat_template_kwargs", f"cannot set `{min(reserved)}`")
         messages = [self._message(message) for message in params.messages]
+        if not self._tools_variable:
+            messages = with_plain_tools(messages, params.callable)
         variables = self._effort(params) | params.chat_template_kwargs | self._tools(params)
         opens_turn = params.add_generation_prompt
         try:
@@ -63,12 +67,14 @@ class ChatTemplate:
         first = _first_part(prompt, begun) if self._thought_tags else "content"
         if first == "reasoning" and params.reasoning_effort == "none":
             raise unsupported("reasoning_effort", "cannot be none: the chat template opens the reasoning")
+        bare_call = bool(functions) and not self._tools_variable
         return Layout(
-            tags=self._thought_tags | (self._call_tags if functions else {}),
+            tags=self._thought_tags | (self._call_tags if functions and not bare_call else {}),
             first=first,
             continues_text=bool(begun),
             functions=functions,
             one_call=not params.parallel_tool_calls,
+            bare_call=bare_call,
         )
 
     def _effort(self, params: Chat) -> Json:
@@ -78,18 +84,18 @@ class ChatTemplate:
         return {"enable_thinking": effort != "none", "reasoning_effort": effort} if effort else {}
 
     def _tools(self, params: Chat) -> Json:
-        if not params.callable:
-            return {}
-        if not self._tools_variable:
+        if params.callable and self._tools_variable:
+            return {self._tools_variable: msgspec.to_builtins(params.tools)}
+        if params.callable and not params.forces_call:
             raise unsupported("tools", _NO_TOOLS)
-        return {self._tools_variable: msgspec.to_builtins(params.tools)}
+        return {}
 
     def _message(self, message: Message) -> Json:
-        if (message.tool_calls or message.role == "tool") and not self._tools_variable:
-            raise unsupported("messages", f"holds a tool call or its result. That {_NO_TOOLS}")
         text, calls = message.text, [_earlier_call(call) for call in message.tool_calls or ()]
         if calls and not self._writes_calls:
             written = [write_call(**call["function"]) for call in calls]
+            if self._tools_variable:
+                written = [f"{CALL}\n{each}\n{END_CALL}" for each in written]
             text, calls = "\n".join(filter(None, [text, *written])), []
         optional = {
             "name": message.name,

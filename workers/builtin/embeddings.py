@@ -121,7 +121,10 @@ class EmbeddingService:
             raise invalid("input", "has an empty text")
         if self._recipe.lower_case:
             given = [item.lower() if isinstance(item, str) else item for item in given]
-        inputs = self._prompter.texts("input", given, MOST_INPUTS)
+        cut_to = self._context if params.truncate_prompt_tokens == -1 else params.truncate_prompt_tokens
+        if cut_to is not None and cut_to <= (least := self._prompter.special_tokens):
+            raise invalid("truncate_prompt_tokens", f"must be -1, or more than {least} for this model")
+        inputs = self._prompter.texts("input", given, MOST_INPUTS, cut_to)
 
         data: list[Json] = [{}] * len(inputs)
         self._requests.add(id(request))

@@ -103,10 +103,10 @@ class GenerationService:
         params = parse(kind, request.body, self._defaults)
         params.check()
         try:
-            sequences = self._sequences(params, request.orders.get("salt") or "")
+            sequences = self._sequences(params, request.orders)
         except RecursionError:
             raise invalid("body", "has a schema or a tool call that is nested too deeply") from None
-        openings = self._openings(params, sequences, request.orders.get("resume"))
+        openings = self._openings(sequences, request.orders.get("resume"))
         if request.orders.get("prefill"):
             firsts = sequences[:: params.n]
             return self._prefill(request, firsts) | {"prompt_tokens": sum(s.prompt_length for s in firsts)}
@@ -119,7 +119,7 @@ class GenerationService:
         with self._running(sequences):
             return answer.whole(self._pieces(request, openings, sequences))
 
-    def _sequences(self, params: Chat | Completion, salt: str) -> list[Sequence]:
+    def _sequences(self, params: Chat | Completion, orders: Json) -> list[Sequence]:
         """`n` for each prompt. Everything that can be refused is refused here, before any work."""
         if isinstance(params, Chat):
             tokens, layout = self._prompter.chat(params, self._template)
@@ -131,7 +131,7 @@ class GenerationService:
             prompts = self._prompter.texts("prompt", params.prompt, MOST_CHOICES // params.n)
             limit, limit_name = params.max_tokens, "max_tokens"
         context, longest = self._runner.context, max(map(len, prompts))
-        if longest == context:
+        if longest == context and limit != 0:
             raise too_long(source, f"has {longest} tokens and leaves none for the answer", context)
         if limit and longest + limit > context:
             raise too_long(limit_name, f"asks for {limit} tokens after a prompt of {longest}", context)
@@ -139,8 +139,16 @@ class GenerationService:
             raise invalid(
                 "logit_bias", f"has a token outside the model's vocabulary of {self._vocabulary.size}"
             )
-        limit = limit or (context if isinstance(params, Chat) else COMPLETION_TOKENS)
+        if limit is None:
+            limit = context if isinstance(params, Chat) else COMPLETION_TOKENS
         grammar = grammar_for(params, layout, self._vocabulary)
+        echoes = isinstance(params, Completion) and params.echo
+        # A prefill engine hands no scores over, and an interrupted answer has sent them already.
+        scored = (
+            echoes
+            and params.logprob_count is not None
+            and not (orders.get("prefill") or orders.get("resume"))
+        )
         seed = secrets.randbits(64) if params.seed is None else params.seed
         events: SimpleQueue[Event] = SimpleQueue()
         return [
@@ -156,20 +164,22 @@ class GenerationService:
                     TextStream(self._vocabulary, params.stops, layout.continues_text), layout
                 ),
                 events=events,
-                salt=salt,
+                salt=orders.get("salt") or "",
+                echo=self._prompter.decode(prompt) if echoes else "",
+                scores=[None] if scored else None,  # nothing predicts the first token
             )
             for number, prompt in enumerate(prompts)
             for choice in range(params.n)
         ]
 
-    def _openings(
-        self, params: Chat | Completion, sequences: list[Sequence], resume: Json | None
-    ) -> list[TokenEvent]:
+    def _openings(self, sequences: list[Sequence], resume: Json | None) -> list[TokenEvent]:
         """What precedes the first new token: an echo, and what an interrupted answer had not sent yet."""
         openings = []
         for sequence in sequences:
-            echoes = isinstance(params, Completion) and params.echo
-            parts = Parts(self._prompter.decode(sequence.tokens) if echoes else "")
+            if sequence.scores:
+                continue  # its echo comes from the scheduler
+            parts = Parts(sequence.echo)
+            sequence.finish = None if sequence.max_tokens else "length"
             if resume:
                 parts = _unseen(sequence, parts, resume)
             if any(parts) or sequence.finish:
@@ -189,12 +199,16 @@ class GenerationService:
         return self._outbox.deposit(kv_file.pack(self._weights, prompts, results))
 
     def _take_over(self, handoff: Json, sequences: list[Sequence], n: int) -> None:
-        prompts = {sequence.index: sequence.tokens for sequence in sequences[::n] if not sequence.finish}
+        prompts = {
+            sequence.index: sequence.tokens
+            for sequence in sequences[::n]
+            if sequence.max_tokens and not sequence.finish
+        }
         with collect(handoff["protocol"], handoff["ticket"], self._settings.kv_secret) as file:
             results = kv_file.unpack(file, self._weights, prompts, self._runner.cache, self._vocabulary.size)
         for result in results:
             for sequence in sequences[result.index : result.index + n]:
-                sequence.prefilled = result
+                sequence.prefilled = None if sequence.scores else result
 
     def _stream(
         self,

@@ -34,6 +34,9 @@ def grammar_for(params: Generation, layout: Layout, vocabulary: Vocabulary) -> A
     without_calls = compiled("response_format", content) if content else None
     if not (isinstance(params, Chat) and params.callable):
         return without_calls
+    functions = " | ".join(map(_function, params.callable))
+    if layout.bare_call:
+        return compiled("tools", f'({functions}) "}}"')
     calls = 'call ("\\n" call)*' if params.tool_choice in ("auto", "required") else "call"
     if params.tool_choice != "auto":
         answer = calls
@@ -43,8 +46,7 @@ def grammar_for(params: Generation, layout: Layout, vocabulary: Vocabulary) -> A
         answer = "TEXT? (call TEXT?)*"
     else:
         return None
-    functions = " | ".join(map(_function, params.callable))
-    return compiled("tools", f'{answer}\ncall: {tags[CALL]} ({functions}) "}}\\n" {tags[END_CALL]}')
+    return compiled("tools", f'{answer}\ncall: {tags[CALL]} "\\n" ({functions}) "}}\\n" {tags[END_CALL]}')
 
 
 def _reasoning(layout: Layout, tags: dict[str, str]) -> str:
@@ -56,7 +58,7 @@ def _reasoning(layout: Layout, tags: dict[str, str]) -> str:
 
 def _function(function: Function) -> str:
     """Only a strict function is refused for a keyword that cannot be enforced."""
-    head = f'\n{{"name": "{function.name}", "arguments": '
+    head = f'{{"name": "{function.name}", "arguments": '
     schema = (function.parameters or _NO_PARAMETERS) | {"type": "object"}
     return f"{json.dumps(head)} {_json(schema, lenient=not function.strict)}"
 

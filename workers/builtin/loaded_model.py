@@ -41,21 +41,21 @@ class LoadedModel:
         self.cache = torch.empty(shape, dtype=network.dtype, device=self.device)
 
     def forward(self, batch: list[tuple[Sequence, int]]) -> torch.Tensor:
-        """Compute so many more tokens of each sequence. Returns the logits of those that reach their end."""
+        """Compute so many more tokens of each sequence. Returns the logits that they need, in order."""
         tokens: list[int] = []
         positions: list[int] = []
-        spans, last_rows = [], []
+        rows: list[int] = []
+        spans = []
         for sequence, count in batch:
             end = sequence.computed + count
             spans.append(SequenceSpan(len(tokens), count, self._places(sequence)[:end]))
             tokens += sequence.tokens[sequence.computed : end]
             positions += range(sequence.computed, end)
-            if end == len(sequence.tokens):
-                last_rows.append(len(tokens) - 1)
+            rows += range(len(tokens) - len(sequence.needed(count)), len(tokens))
         output = self._network(
             input_ids=torch.tensor([tokens], device=self.device),
             position_ids=torch.tensor([positions], device=self.device),
-            logits_to_keep=torch.tensor(last_rows, dtype=torch.long, device=self.device),
+            logits_to_keep=torch.tensor(rows, dtype=torch.long, device=self.device),
             use_cache=False,
             step=ForwardPass(self.cache, spans),
         )

@@ -167,8 +167,12 @@ class Chat(Generation, kw_only=True):
     def check(self) -> None:
         if self.top_logprobs and not self.logprobs:
             raise invalid("top_logprobs", "needs `logprobs` to be true")
-        if self.tool_choice not in ("auto", "none") and not self.callable:
+        if self.forces_call and not self.callable:
             raise invalid("tool_choice", "asks for a function that `tools` does not have")
+
+    @property
+    def forces_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
 
     @property
     def callable(self) -> list[Function]:
@@ -182,12 +186,13 @@ class Chat(Generation, kw_only=True):
 
 class Completion(Generation, kw_only=True):
     prompt: Texts
+    max_tokens: Annotated[int, Meta(ge=0)] | None = None
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     echo: bool = False
 
     def check(self) -> None:
-        if self.echo and self.logprobs is not None:
-            raise invalid("echo", "cannot be combined with `logprobs` on the built-in engine")
+        if self.max_tokens == 0 and not self.echo:
+            raise invalid("max_tokens", "must be at least 1, unless `echo` is true")
 
     @property
     def logprob_count(self) -> int | None:
@@ -198,6 +203,7 @@ class Embedding(Struct):
     input: Texts
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: Count | None = None
+    truncate_prompt_tokens: Annotated[int, Meta(ge=-1)] | None = None  # vLLM's; -1 is the model's context
 
 
 Params = TypeVar("Params", bound=Struct)

@@ -55,6 +55,7 @@ class Layout:
     continues_text: bool = False
     functions: frozenset[str] = frozenset()
     one_call: bool = False
+    bare_call: bool = False  # all that is not reasoning is one call, without tags
 
 
 class AnswerParser:
@@ -98,6 +99,8 @@ class AnswerParser:
 
     def _sort(self, text: str) -> tuple[str, str]:
         """As content and reasoning."""
+        if self._layout.bare_call and text and self._part != "reasoning":
+            self._part = "call"
         if self._part == "call":
             self._call.append(text)
             return "", ""
@@ -121,7 +124,8 @@ class AnswerParser:
         if call and call.name in self._layout.functions:
             self.calls.append(call)
             return ""
-        return self._trimmed(CALL + written + (tag if tag == END_CALL else ""))
+        opening = "" if self._layout.bare_call else CALL
+        return self._trimmed(opening + written + (tag if tag == END_CALL else ""))
 
     def _trimmed(self, text: str) -> str:
         text = text if self._begun else text.lstrip("\n")
@@ -149,5 +153,9 @@ def read_call(text: str) -> ToolCall | None:
 
 
 def write_call(name: str, arguments: Json) -> str:
-    call = msgspec.json.format(msgspec.json.encode({"name": name, "arguments": arguments}), indent=0)
-    return f"{CALL}\n{call.decode()}\n{END_CALL}"
+    """What stands between a call's tags."""
+    return one_line({"name": name, "arguments": arguments})
+
+
+def one_line(value: object) -> str:
+    return msgspec.json.format(msgspec.json.encode(value), indent=0).decode()

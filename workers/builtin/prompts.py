@@ -15,6 +15,7 @@ class Prompter:
         self._encoder = tokenizer.backend_tokenizer
         self._encoder.no_truncation()
         self._encoder.no_padding()
+        self.special_tokens: int = self._encoder.num_special_tokens_to_add(False)  # in each text
         self._most_characters = context * max(map(len, tokenizer.get_vocab()))
 
     def chat(self, params: Chat, template: ChatTemplate) -> tuple[list[int], Layout]:
@@ -23,7 +24,7 @@ class Prompter:
         tokens = self._checked("messages", self._encode("messages", text, special_tokens=False))
         return tokens, template.layout(params, text)
 
-    def texts(self, param: str, given: Texts, most: int) -> list[list[int]]:
+    def texts(self, param: str, given: Texts, most: int, cut_to: int | None = None) -> list[list[int]]:
         """OpenAI's four forms: a text, token ids, or a list of either."""
         single = isinstance(given, str) or all(isinstance(item, int) for item in given)
         items: list[Any] = [given] if single else list(given)
@@ -31,15 +32,22 @@ class Prompter:
             raise invalid(param, f"holds {len(items)} texts, and at most {most} are allowed")
         if any(isinstance(item, int) for item in items):
             raise invalid(param, "mixes token ids with texts or lists")
-        return [
-            self._checked(
-                param, self._encode(param, item, special_tokens=True) if isinstance(item, str) else item
-            )
-            for item in items
-        ]
+        return [self._checked(param, self._tokens(param, item, cut_to)) for item in items]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._encoder.decode(tokens))
+
+    def _tokens(self, param: str, item: str | list[int], cut_to: int | None) -> list[int]:
+        if not isinstance(item, str):
+            return item[:cut_to]
+        if cut_to is None:
+            return self._encode(param, item, special_tokens=True)
+        # The special tokens around a text stay, since a model may pool them.
+        [encoding] = self._encoder.encode_batch_fast(
+            [item[: self._most_characters]], add_special_tokens=False
+        )
+        encoding.truncate(cut_to - self.special_tokens)
+        return list(self._encoder.post_process(encoding).ids)
 
     def _encode(self, param: str, text: str, special_tokens: bool) -> list[int]:
         self._check_characters(param, len(text))

@@ -46,14 +46,15 @@ class Sampler:
         best, index = scores.max(0)
         if not math.isfinite(best):
             raise Refusal(500, "model_error", "The model's output is not a number; try another --dtype.")
-        token, wanted = int(index), self._params.logprob_count
-        if wanted is None:
-            return token, None
+        return int(index), self.score(logits, int(index))
+
+    def score(self, logits: torch.Tensor, token: int) -> Logprobs | None:
+        """None unless the request wants logprobs."""
+        if (wanted := self._params.logprob_count) is None:
+            return None
         logprobs = logits.log_softmax(0).clamp(min=-9999)
         values, tokens = logprobs.topk(min(wanted, len(logprobs)))
-        return token, Logprobs(
-            float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True))
-        )
+        return Logprobs(float(logprobs[token]), list(zip(tokens.tolist(), values.tolist(), strict=True)))
 
     def _adjust(self, scores: torch.Tensor) -> torch.Tensor:
         """Never in place: a prompt's logits may be shared by its `n` choices."""

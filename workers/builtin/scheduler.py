@@ -12,10 +12,13 @@ import torch
 from tasks.runtime.errors import Refusal
 from workers.builtin.blocks import BlockPool
 from workers.builtin.loaded_model import LoadedModel
+from workers.builtin.parts import Parts
 from workers.builtin.sequence import Prefilled, Sequence, TokenEvent
 from workers.builtin.settings import BuiltinSettings
 
 _MOST_RUNNING = 256
+# In one step. Each token of a prompt that is scored takes a row as wide as the vocabulary.
+_MOST_SCORED = 256
 
 
 class Scheduler:
@@ -60,9 +63,15 @@ class Scheduler:
             logits = iter(self._runner.forward(batch))
             for sequence, count in batch:
                 self.prompt_tokens_computed += max(0, min(count, sequence.prompt_length - sequence.computed))
+                needed = sequence.needed(count)
                 self.pool.advance(sequence, count)
-                if sequence.computed == len(sequence.tokens):
-                    self._produce(sequence, next(logits))
+                for place in needed:
+                    if sequence.scores and sequence.scoring:
+                        sequence.scores.append(
+                            sequence.sampler.score(next(logits), sequence.tokens[place + 1])
+                        )
+                    else:
+                        self._produce(sequence, next(logits))
 
     def _drop_cancelled(self) -> None:
         self.waiting = deque(sequence for sequence in self.waiting if not sequence.cancelled)
@@ -96,6 +105,7 @@ class Scheduler:
         while sequence := next(candidates, None) or (self._admit() if budget else None):
             count = len(sequence.tokens) - sequence.computed
             if count > 1 or not sequence.generated:
+                budget = min(budget, _MOST_SCORED) if sequence.scoring else budget
                 count = min(count, budget)
                 budget -= count
             if count:
@@ -133,9 +143,17 @@ class Scheduler:
             self._retire(sequence)
             sequence.events.put(Prefilled(sequence.index, kv, logits.cpu().clone(), sequence.cached or 0))
             return
+        if sequence.scores and not sequence.generated:
+            sequence.finish = None if sequence.max_tokens else "length"
+            sequence.events.put(
+                TokenEvent(sequence.index, None, Parts(sequence.echo), sequence.finish, echo=True)
+            )
+            if sequence.finish:
+                self._retire(sequence)
+                return
         try:
             token, logprobs = sequence.sampler.pick(logits)
-            offset = sequence.parser.length
+            offset = len(sequence.echo) + sequence.parser.length
             parts = sequence.append(token)
         except Refusal as refusal:
             self._retire(sequence)

@@ -20,6 +20,7 @@ class TokenEvent:
     finish: str | None
     logprobs: Logprobs | None = None
     offset: int = 0  # of the token, in the answer's text
+    echo: bool = False  # it is the prompt, with its sequence's `scores`
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ class Sequence:
     parser: AnswerParser
     events: SimpleQueue[Event]
     salt: str = ""  # only sequences with the same share blocks
+    echo: str = ""  # the prompt's text, if the answer starts with it
+    scores: list[Logprobs | None] | None = None  # of the prompt's tokens so far, if they are wanted
     prefill_only: bool = False
     prefilled: Prefilled | None = None
     cancelled: bool = False
@@ -60,6 +63,19 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+    @property
+    def scoring(self) -> bool:
+        return self.scores is not None and len(self.scores) < self.prompt_length
+
+    @property
+    def first_needed(self) -> int:
+        """The first token whose logits are needed. It and those after it cannot come from the cache."""
+        return len(self.scores if self.scores and self.scoring else self.tokens) - 1
+
+    def needed(self, count: int) -> range:
+        """Which of the next `count` tokens' logits are needed."""
+        return range(max(self.computed, self.first_needed), self.computed + count)
 
     def append(self, token: int) -> Parts:
         """Add a token, and return what may now be sent.

@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tasks.runtime.errors import Refusal
@@ -53,6 +55,18 @@ def test_tools_that_the_template_cannot_express_are_refused(template):
     with pytest.raises(Refusal) as refused:
         rendered(template, tools=TOOLS)
     assert (refused.value.param, refused.value.code) == ("tools", "unsupported_parameter")
+
+
+def test_a_template_without_tools_gets_forced_ones_and_earlier_calls_in_plain_words():
+    more = [CHAT[2], {"role": "user", "content": "c"}]
+    forced = {"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "clock"}}}
+    prompt, layout = rendered(TEMPLATE.replace(OFFER, ""), messages=[*CHAT, *more], **forced)
+    offer, turns = prompt.split("\n\n", 1)
+    assert offer.startswith("<user>Answer by calling")
+    assert json.loads(offer.splitlines()[-1]) == TOOLS[1]["function"]
+    results = "The call's result: noon\n\n" * 2
+    assert turns == f"a\n<assistant><think>b</think>{WRITTEN}\n<user>{results}c\n<assistant>"
+    assert (layout.bare_call, layout.functions) == (True, {"clock"})
 
 
 def begun(text):

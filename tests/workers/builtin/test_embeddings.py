@@ -61,6 +61,14 @@ def test_the_official_client_gets_its_embeddings_through_the_gateway(cluster, em
         api.create(model=EMBEDDER, input=TEXTS, dimensions=64)
 
 
+def test_a_text_is_cut_on_request_and_keeps_its_special_tokens(embedder):
+    cut = embed(embedder, input=["a cat sits on the mat", "cat"], truncate_prompt_tokens=5)
+    assert cut == embed(embedder, input=["a cat sits", "cat"])
+    longest = embed(embedder, input="word " * 100_000, truncate_prompt_tokens=-1)
+    assert longest == embed(embedder, input="word " * 254)
+    assert embed(embedder, input=[7, 8, 9, 10], truncate_prompt_tokens=3) == embed(embedder, input=[7, 8, 9])
+
+
 def test_base64_is_the_same_floats(embedder):
     packed = embed(embedder, input=TEXTS[0], encoding_format="base64")["data"][0]["embedding"]
     floats = embed(embedder, input=TEXTS[0], dimensions=384)["data"][0]["embedding"]
@@ -75,6 +83,8 @@ def test_base64_is_the_same_floats(embedder):
         ("input", ["a", ""]),
         ("input", []),
         ("encoding_format", "int8"),
+        ("truncate_prompt_tokens", 0),
+        ("truncate_prompt_tokens", 2),
     ],
     ids=lambda value: str(value)[:20],
 )

@@ -6,7 +6,17 @@ import jsonschema_rs
 import pytest
 
 from tasks.runtime.errors import Refusal
-from tests.workers.builtin.reciter import CALLS, CITY, CONTENT, REASONING, TOOLS, token_of
+from tests.workers.builtin.reciter import (
+    CALLS,
+    CITY,
+    CONTENT,
+    OFFER,
+    REASONING,
+    TEMPLATE,
+    TOOLS,
+    save_reciter,
+    token_of,
+)
 from tests.workers.builtin.support import hear
 from tests.workers.builtin.test_sampling import schema_format
 from tests.workers.builtin.test_transfer import handoff
@@ -91,6 +101,19 @@ def test_a_forced_call_follows_the_reasoning_from_every_point(reciter, body, rea
     [call] = heard.calls
     assert (heard.reasoning, heard.text, call["name"], heard.finish) == (reasoning, "", "clock", "tool_calls")
     assert jsonschema_rs.is_valid(CITY, json.loads(call["arguments"]))
+
+
+@pytest.mark.parametrize("choice", [NAMED, {"tool_choice": "required"}], ids=["named", "required"])
+def test_a_call_can_be_forced_on_a_template_without_tools(local, tmp_path, choice):
+    thinker = Local(save_reciter(tmp_path, template=TEMPLATE.replace(OFFER, "")))
+    for engine, reasoning in [(local, ""), (thinker, REASONING)]:
+        heard = heard_at_every_cut(engine, BODY | choice)
+        [call] = heard.calls
+        assert (heard.reasoning, heard.text, heard.finish) == (reasoning, "", "tool_calls")
+        assert call["name"] in (["clock"] if choice is NAMED else ["clock", "weather"])
+        assert jsonschema_rs.is_valid(CITY, json.loads(call["arguments"]))
+    cut_short = local.hear(**BODY | choice | {"max_tokens": 7})
+    assert (cut_short.text, cut_short.calls, cut_short.finish) == ('{"name"', [], "length")
 
 
 @pytest.mark.parametrize("body", [{}, OPENED, {"tools": None}], ids=["tools", "opened", "no tools"])
