@@ -11,8 +11,7 @@ from tests.sim.parts import CLOSE, OPEN, Token
 from tests.sim.peers import DataParallel, fetch
 from tests.sim.server import ROUTES
 
-# As in many tokenizers, line breaks are one token at the end of a text, and not before a word.
-TOKEN = re.compile(r"</?think>|\n+\Z| ?[^\s<]+|.", re.DOTALL)
+TOKEN = re.compile(r"</?think>| ?[^\s<]+|.", re.DOTALL)
 
 
 class Room:

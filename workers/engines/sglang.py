@@ -100,11 +100,7 @@ class SglangEngine(OpenAIEngine):
         self.require(reply, "/flush_cache")
 
     def continuation(self, call: Call) -> Continuation | None:
-        assert call.resume
-        # The worker then asks again from before the line breaks, which the model writes in its own tokens.
-        if self._continuer.joins_line_breaks(call.resume.last_part):
-            return None
-        if call.endpoint == COMPLETIONS:  # which ignores this limit, so the default one is in force
+        if call.endpoint == COMPLETIONS:  # SGLang ignores this limit there, so its default is in force
             call = replace(call, body={k: v for k, v in call.body.items() if k != "max_completion_tokens"})
         return super().continuation(call)
 

@@ -14,7 +14,6 @@ from workers.engines.sglang_tags import TAGS, Tags
 
 # /tokenize refuses a stream, and heeds some fields that a chat ignores.
 _NOT_FOR_TOKENIZE = ("stream", "stream_options", "add_generation_prompt", "add_special_tokens", "prompt")
-_ENDING = 64  # characters
 
 
 @dataclass(frozen=True)
@@ -39,15 +38,6 @@ class Continuer:
             return None
         body = continuation.open_message(replace(call, resume=Resume(written, call.resume.tokens, None)))
         return Continuation("text", body) if body and self.prompt(body) == prompt + written else None
-
-    def joins_line_breaks(self, text: str) -> bool:
-        """Whether the line breaks that end `text` would become other tokens than they are before a word."""
-        if not (text.endswith("\n") and text.strip()):
-            return False
-        with suppress(Rejected):
-            alone, followed = self._ids(text[-_ENDING:]), self._ids(text[-_ENDING:] + "a")
-            return alone != followed[: len(alone)]
-        return False
 
     def _written(self, body: Json, resume: Resume, prompt: str) -> str | None:
         """The answer so far, as it was before the parser took it apart."""

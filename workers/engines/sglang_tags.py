@@ -19,7 +19,6 @@ _THINK = (
     *("step5", "xing4_0"),
 )
 TAGS = dict.fromkeys(_THINK, Tags("<think>", "</think>")) | {
-    "apertus2509": Tags("<|inner_prefix|>", "<|inner_suffix|>"),
     "ernie55": Tags("<ernie:think>", "</ernie:think>"),
     "gemma4": Tags("<|channel>thought\n", "<channel|>"),
     "kimi": Tags("◁think▷", "◁/think▷"),

@@ -88,11 +88,6 @@ def test_white_space_at_the_seam_is_kept(compare, cut):
     assert (continued, ways) == (whole, ["text"])
 
 
-def test_line_breaks_that_would_become_one_token_are_written_again(compare, engines):
-    compare([3], sim={"pieces": ["One", "\n", "\n", "Two"]})
-    assert engines["sim"][0].requests()[-1]["body"]["messages"][-1]["content"] == "One"
-
-
 @pytest.mark.parametrize(
     ("fields", "cut"),
     [(JSON, IN_REASONING), (JSON, IN_CONTENT), (TOOLS, IN_REASONING), (TOOLS, IN_CONTENT), ({"n": 2}, 8)],
