@@ -147,6 +147,7 @@ def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | N
     here = replace(here, tokens=found.tokens or here.tokens)
     counted = here.tokens if found.exact else 0
     again = whole.tokens - here.tokens + counted
+    reasoned_again = rest.progress.spent_on_reasoning if found.exact else 0 if here.text else again
     return replace(
         rest,
         call=replace(rest.call, body=found.body, resume=here),
@@ -154,7 +155,7 @@ def _first_open(rest: Rest, past: Past, ask: Callable[[Resume], Continuation | N
             rest.carried,
             tokens=rest.carried.tokens - again,
             own_tokens=rest.carried.own_tokens - again,
-            reasoning_tokens=rest.carried.reasoning_tokens - found.exact * rest.progress.spent_on_reasoning,
+            reasoning_tokens=rest.carried.reasoning_tokens - reasoned_again,
             as_prompt=here.tokens - counted,
         ),
         way=found.way,

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -144,24 +145,31 @@ def test_json_ends_valid_or_with_an_error(web, proxy):
     assert {code for each in answers for code in each["errors"]} <= {"answer_interrupted"}
 
 
-def test_content_is_not_counted_as_reasoning(web, proxy):
+@pytest.mark.parametrize(
+    ("cut", "left_out"), [(5, 0), (8, 0), (13, 3)], ids=["word", "line break", "content"]
+)
+def test_reasoning_tokens_add_up_but_for_the_closing_tag(web, proxy, cut, left_out):
     whole = web.post("/v1/chat/completions", json=chat(CAPITAL), timeout=600).json()["usage"]
-    proxy.cut_after = 10
+    proxy.cut_after = cut
     usage = web.post("/v1/chat/completions", json=chat(CAPITAL), timeout=600).json()["usage"]
     assert usage["completion_tokens"] == whole["completion_tokens"]
-    assert 0 < usage["reasoning_tokens"] <= whole["reasoning_tokens"]
+    assert usage["reasoning_tokens"] == whole["reasoning_tokens"] - left_out
 
 
 def test_every_listed_parser_keeps_the_text_and_goes_on_from_its_tags(python):
-    cases, expected = [], []
+    cases = []
     for name, (start, end) in TAGS.items():
         cases += [
             [name, "", [start, "\n", "A", "\n", end, "\n\n", "B"]],
             [name, f"{start}A", [" a", end, "B"]],
-            [name, "A", [" a", end, "B"]],
             [name, f"{start}A{end}B", ["\n", "b"]],
             [name, f"A{end}B", ["\n", "b"]],
+            [name, "A", [" a", end, "B"]],
+            [name, "", [" a", end, "B"]],
         ]
-        expected += [["\nA\n", "\n\nB"], [" a", "B"], [" a", "B"], ["", "\nb"], ["", "\nb"]]
     printed = subprocess.check_output([python, FILES / "parse.py"], input=json.dumps(cases), text=True)
-    assert json.loads(printed.splitlines()[-1]) == expected
+    parsed = iter(json.loads(printed.splitlines()[-1]))
+    for name in TAGS:
+        *tagged, continued, fresh = islice(parsed, 6)
+        assert tagged == [["\nA\n", "\n\nB"], [" a", "B"], ["", "\nb"], ["", "\nb"]], name
+        assert continued == fresh, name  # as after a template that opens the reasoning
