@@ -5,7 +5,7 @@ chunk, and the bookkeeping across a takeover are the worker's. Every method runs
 killed at any wait, so an adapter closes its response, and aborts the work, in `finally`.
 """
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
@@ -200,6 +200,7 @@ class Call:
     leg: Leg | None = None
     salt: str | None = None  # calls may share the engine's prefix cache only if they have the same
     asked: Json | None = None  # the body as the client sent it, to tell what inferq has added
+    optional: Sequence[str] = ()  # fields of the body that the answer can do without
 
 
 @dataclass(slots=True)
@@ -242,6 +243,9 @@ class Engine(Protocol):
 
     def default_limit(self, call: Call) -> int | None:
         """The most tokens that the engine writes for a body without a limit, if less than its context."""
+
+    def count_prompt(self, call: Call) -> int | None:
+        """The tokens in a chat's prompt. None if it cannot tell without running the model."""
 
     def run(self, call: Call) -> Outputs:
         """Run a whole job, or with `call.leg` its decode leg, which yields the answer from its first token.

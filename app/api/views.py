@@ -103,7 +103,7 @@ def job_view(job: Job) -> JobView:
     return JobView(
         id=job.id,
         status=job.status,
-        endpoint=job.endpoint,
+        endpoint=job.asked_at,
         model=job.model,
         priority=job.priority,
         created_at=job.created / 1000,

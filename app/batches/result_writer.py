@@ -12,11 +12,13 @@ import msgspec
 from app.batches.files import CHUNK_BYTES, compress
 from app.batches.listing import INDEX_LIFE
 from app.batches.records import Batch, BatchStatus, Problem
+from app.dialects.replies import reply_json
 from tasks.engine import Json
 from tasks.queue import jobs
-from tasks.queue.answers import result_json
+from tasks.queue.dialect_body import read_echo
 from tasks.queue.eventlog import Entry
 from tasks.queue.failures import JobFailed, openai_error
+from tasks.queue.log_pages import TextGone
 from tasks.queue.records import Failure, Job, Usage
 from tasks.redis.store import Store, result_of, script_call
 
@@ -72,12 +74,18 @@ class ResultWriter:
                 self.add_failure(line, instead or job.error)
             else:
                 self.add_rejection(line, job.error, job.id)
-        elif entries:
-            body = msgspec.Raw(result_json(job, entries))
+        elif entries and (echo := self._echo(job)) is not None:
+            body = msgspec.Raw(reply_json(job, entries, echo))
             self._completed += 1
             self._add(self._output, line, {"status_code": 200, "request_id": job.id, "body": body}, None)
         else:
             self.add_failure(line, _GONE)
+
+    def _echo(self, job: Job) -> Json | None:
+        try:
+            return read_echo(self._store, job)
+        except TextGone:
+            return None
 
     def add_rejection(self, line: Line, failure: Failure, request_id: str) -> None:
         """The line got an error for its answer, as a plain request would have."""

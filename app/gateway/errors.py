@@ -40,7 +40,8 @@ def error_event(endpoint: str, error: Refusal, position: int) -> bytes:
     """An event that the endpoint's SDK raises on."""
     body = error_body(endpoint, error)
     if endpoint == RESPONSES:
-        body |= {"type": "error", "code": error.code, "message": error.message, "sequence_number": position}
+        named = {name: body["error"][name] for name in ("code", "message", "param")}
+        body |= named | {"type": "error", "sequence_number": position}
     name = b"event: error\n" if endpoint in (MESSAGES, RESPONSES) else b""
     return b"%bdata: %b\n\n" % (name, msgspec.json.encode(body))
 

@@ -1,10 +1,14 @@
 """What routes and pages both do with jobs, for the current request's caller."""
 
 import redis
+from flask import Response
 
+from app.dialects.replies import is_drawn
 from app.gateway.access import caller
-from app.gateway.inputs import engine_headers, idempotency_key
+from app.gateway.inputs import client_socket, engine_headers, idempotency_key
 from app.gateway.state import gateway
+from app.gateway.streaming.log_reader import ClientGone, LogReader
+from app.gateway.streaming.responses import event_stream
 from app.intake.orders import Order
 from tasks.queue.jobs import Accepted, get_job
 from tasks.queue.records import Job
@@ -19,7 +23,7 @@ def accept(order: Order) -> Accepted:
     order.headers = engine_headers()
     try:
         accepted = state.intake.submit(order, state.subscription.id if plain else None)
-        if not plain:
+        if accepted.job.kind != "request":
             state.intake.durability.wait(accepted.job.id)
     except (redis.RedisError, Refusal) as error:
         in_doubt = not isinstance(error, Refusal) or error.code == "not_durable"
@@ -43,3 +47,18 @@ def visible_job(job_id: str) -> Job:
     if job is None or not caller().may_see(job.owner):
         raise Refusal(404, "job_not_found", f"There is no job {job_id[:100]!r}, or it is no longer kept.")
     return job
+
+
+def follow(job: Job, after: int, *, numbered: bool) -> Response:
+    """The job's events, from the one after that many. It runs on if this client leaves."""
+    state, start = gateway(), 0 if is_drawn(job) else after
+    reader = LogReader(state.subscription, job.id, client_socket(), after=start, owns_job=False)
+    try:
+        reader.begin(job, live=True, read=True)
+        return event_stream(reader, reader.wait(0), state.settings.keepalive, numbered=numbered, after=after)
+    except ClientGone:
+        reader.close()
+        return Response(status=499)
+    except BaseException:
+        reader.close()
+        raise

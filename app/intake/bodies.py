@@ -33,7 +33,7 @@ _OTHER_PROMPTS = {
     CHAT: ("input_ids",),
     COMPLETIONS: ("input_ids", "prompt_embeds"),
     EMBEDDINGS: ("messages", "content", "input_ids"),
-    RESPONSES: ("prompt",),
+    RESPONSES: ("prompt", "previous_response_id"),
 }
 _OPTIONAL: dict[str, tuple[type, str]] = {
     "stream": (bool, "true or false"),
@@ -182,11 +182,6 @@ def check_body(endpoint: str, body: Json) -> None:
         raise invalid("n", f"`n` must be from 1 to {MOST_CHOICES}.")
     if body.get("stream") and endpoint in (EMBEDDINGS, COUNT_TOKENS):
         raise invalid("stream", f"{endpoint} does not stream.")
-    for name in ("previous_response_id", "conversation", "background") if endpoint == RESPONSES else ():
-        if body.get(name):
-            raise invalid(
-                name, f"`{name}` is not supported: /v1/responses is stateless. Send the whole input."
-            )
 
 
 def _check_prompt(endpoint: str, body: Json) -> None:

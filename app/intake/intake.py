@@ -7,17 +7,22 @@ import msgspec
 import redis
 
 from app.intake.callers import Caller
+from app.intake.earlier import EarlierNeeded, load_earlier
 from app.intake.offload import Offload
 from app.intake.orders import Order, make_job
 from app.intake.rules import rules_of
 from app.intake.settings import QueueSettings
+from app.intake.translation import DIALECT_ROUTES
 from tasks.queue import jobs
 from tasks.queue.jobs import Accepted, Submission
 from tasks.queue.memory_limit import MemoryLimit, redis_full
+from tasks.queue.models import native_names
 from tasks.queue.records import Job
 from tasks.redis.durability import Durability
 from tasks.redis.store import Store
 from tasks.runtime.errors import Refusal
+
+_LIGHT_HISTORY = 64 << 10
 
 
 class Intake:
@@ -46,15 +51,23 @@ class Intake:
             raise redis_full() from None
 
     def prepare(self, order: Order) -> Submission:
-        """Check the order and describe its job, without Redis. Raises a Refusal."""
-        if order.body is None:
-            submission, raw = self.offload.run(
-                order.caller.owner, make_job, order.raw, replace(order, raw=b""), self.settings
-            )
-        else:
-            submission, raw = make_job(order.raw, order, self.settings)
+        """Check the order and describe its job. Raises a Refusal."""
+        if order.endpoint in DIALECT_ROUTES:
+            order = replace(order, native=native_names(self.store))
+        try:
+            submission, raw = self._make_job(order)
+        except EarlierNeeded as needed:
+            earlier = load_earlier(self.store, needed, order.caller)
+            submission, raw = self._make_job(replace(order, earlier=earlier))
         submission.body = raw
         return submission
+
+    def _make_job(self, order: Order) -> tuple[Submission, bytes]:
+        if order.body is not None:
+            return make_job(order.raw, order, self.settings)
+        heavy = sum(each.size for each in (order.earlier or {}).values()) > _LIGHT_HISTORY
+        run = self.offload.run_in_child if heavy else self.offload.run
+        return run(order.caller.owner, make_job, order.raw, replace(order, raw=b""), self.settings)
 
     def order_again(self, job: Job, caller: Caller) -> Order:
         """An ended job's request as a new /v1/jobs job, which belongs to whoever asks for it."""
@@ -68,6 +81,7 @@ class Intake:
         return Order(
             kind="job",
             endpoint=job.endpoint,
+            dialect=job.dialect,
             raw=raw,
             caller=caller,
             priority=job.priority,

@@ -8,8 +8,10 @@ from typing import Annotated
 import msgspec
 
 from app.intake.bodies import (
+    MOST_PARTS,
     as_struct,
     check_body,
+    has_more_parts,
     invalid,
     one_of,
     output_limit,
@@ -19,14 +21,16 @@ from app.intake.bodies import (
     without_fractions,
 )
 from app.intake.callers import Caller
+from app.intake.earlier import Earlier
 from app.intake.settings import QueueSettings
 from app.intake.steering import cache_salt, without_steering
-from tasks.engine import ENDPOINTS, Json
+from app.intake.translation import DIALECT_ROUTES, Translated, as_it_came, translate
+from tasks.engine import CHAT, ENDPOINTS, Json
 from tasks.queue.answer_size import expected_bytes
 from tasks.queue.bulk import find_bulk
 from tasks.queue.jobs import Submission
 from tasks.queue.prompt_profile import profile
-from tasks.queue.records import Job, Kind, Priority
+from tasks.queue.records import Dialect, Job, Kind, Priority
 from tasks.redis.store import ms
 from tasks.runtime.errors import Refusal
 
@@ -52,6 +56,9 @@ class Order:
     metadata: Json | None = None
     group: str | None = None
     retry_of: str | None = None
+    dialect: Dialect | None = None  # of a retry, whose body has been translated before
+    native: frozenset[str] = frozenset()  # the models that get Messages and Responses as they came
+    earlier: dict[str, Earlier] | None = None  # the stored responses that it builds on, once they are loaded
 
 
 class JobRequest(msgspec.Struct, forbid_unknown_fields=True):
@@ -86,18 +93,26 @@ def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submiss
     check_body(order.endpoint, sent)
     if not caller.may_use(sent["model"]):
         raise Refusal(403, "model_not_allowed", f"This key may not use {sent['model']!r}.", param="model")
-    body, salt = without_steering(without_fractions(sent), caller), cache_salt(sent, caller)
+    body, dialect, background = _for_an_engine(without_fractions(sent), order)
+    endpoint = CHAT if dialect else order.endpoint
+    kind: Kind = "job" if background and order.kind == "request" else order.kind
+    body, salt = without_steering(body, caller), cache_salt(sent, caller)
     stored = raw if body is sent else msgspec.json.encode(body)
-    prompt, plain = profile(order.endpoint, body, salt), order.kind == "request"
+    # A stored response holds its input twice: as it came, and as chat.
+    if order.earlier and (len(stored) > 2 * settings.max_body or has_more_parts(stored, 2 * MOST_PARTS)):
+        raise Refusal(413, "body_too_large", "With the responses that it builds on, the body is too large.")
+    prompt, plain = profile(endpoint, body, salt), kind == "request"
+    briefly = plain and not (dialect and dialect.stored)
     limit = order.timeout or (settings.request_timeout if plain else settings.job_timeout)
     timeout = limit or (settings.wait_timeout if plain else _JOB_WAIT)
     job = Job(
         id=order.id,
-        kind=order.kind,
-        endpoint=order.endpoint,
+        kind=kind,
+        endpoint=endpoint,
+        dialect=dialect,
         model=body["model"],
         owner=caller.owner,
-        priority=caller.priority(order.priority, _USUAL_CLASS[order.kind]),
+        priority=caller.priority(order.priority, _USUAL_CLASS[kind]),
         prompt_tokens=prompt.tokens,
         exact_tokens=prompt.exact,
         prefix=prompt.prefix,
@@ -107,7 +122,7 @@ def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submiss
         wait=ms(settings.wait_timeout if plain else timeout),
         timeout=ms(timeout),
         no_deadline=limit is None,
-        keep=ms(settings.request_retention if plain else settings.job_retention),
+        keep=ms(settings.request_retention if briefly else settings.job_retention),
         grace=ms(settings.gateway_grace),
         max_attempts=settings.max_attempts,
         stream=bool(body.get("stream")),
@@ -123,12 +138,22 @@ def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submiss
     if order.idempotency_key:
         job.idempotency = f"{job.owner}:{_digest(order.idempotency_key)}"
         # All that a repeat with the same key must share.
-        job.digest = _digest([job.kind, job.endpoint, sent, order.priority, job.webhook_url, order.metadata])
-    answer_bytes = expected_bytes(order.endpoint, body, job.max_tokens)
+        job.digest = _digest(
+            [job.kind, order.endpoint, sent, order.priority, job.webhook_url, order.metadata]
+        )
+    answer_bytes = expected_bytes(job.asked_at, body, job.max_tokens)
     submission = Submission(
         job, b"", order.timeout is not None, caller.unconfirmed, caller.may_use, answer_bytes
     )
     return submission, stored
+
+
+def _for_an_engine(sent: Json, order: Order) -> Translated:
+    if order.endpoint not in DIALECT_ROUTES:
+        return Translated(sent, order.dialect)
+    if sent["model"] in order.native:
+        return as_it_came(order.endpoint, sent)
+    return translate(order.endpoint, sent, order.kind, order.earlier)
 
 
 def _digest(value: object) -> str:

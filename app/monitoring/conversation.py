@@ -7,8 +7,9 @@ from typing import Any
 
 import msgspec
 
-from tasks.engine import CHAT, COMPLETIONS, Json
+from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, Json
 from tasks.queue.answers import result_json
+from tasks.queue.dialect_body import without_head
 from tasks.queue.eventlog import LARGE, Entry, Large, read_entry
 from tasks.queue.jobs import get_body
 from tasks.queue.log_pages import Pages, TextGone, whole_entries
@@ -38,7 +39,7 @@ def read_conversation(store: Store, job: Job) -> Conversation | None:
     raw = get_body(store, job.id)
     if raw is None:
         return None
-    body: Json = msgspec.json.decode(raw)
+    body = without_head(msgspec.json.decode(raw))
     messages = body.get("messages")
     if not isinstance(messages, list):
         return Conversation(body, turns=[("user", _text(body.get("prompt", body.get("input"))))])
@@ -55,7 +56,7 @@ def has_text(store: Store, job: Job) -> bool:
 
 
 def streams_text(job: Job) -> bool:
-    return job.endpoint in (CHAT, COMPLETIONS)
+    return job.endpoint in (CHAT, COMPLETIONS) and job.asked_at != COUNT_TOKENS
 
 
 def read_answer(store: Store, job: Job) -> Answer:

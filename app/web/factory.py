@@ -14,6 +14,7 @@ from app.api.routes import (
     models,
     monitoring,
     openapi,
+    responses,
     scaling,
     webhooks,
     workers,
@@ -37,7 +38,7 @@ from tasks.runtime.settings import RedisSettings
 
 # In the order of /openapi.json.
 _API = (
-    *(inference, models, jobs, webhooks, files, batches),
+    *(inference, responses, models, jobs, webhooks, files, batches),
     *(workers, keys, scaling, health, monitoring, openapi),
 )
 

@@ -66,7 +66,7 @@ def _as_parts(earlier: Any) -> list[Any]:
 
 
 def _merge_item(items: list[Any], item: Json, field: str) -> None:
-    target = _call_of(items, item) if field == "tool_calls" else _part_of(items, item)
+    target = call_of(items, item) if field == "tool_calls" else _part_of(items, item)
     if target is None:
         items.append(target := {})
     for name, value in item.items():
@@ -91,7 +91,7 @@ def _part_of(parts: list[Any], piece: Json) -> Json | None:
     return None
 
 
-def _call_of(calls: list[Any], fragment: Json) -> Json | None:
+def call_of(calls: list[Any], fragment: Json) -> Json | None:
     """The earlier tool call that a fragment continues, if any.
 
     Neither its index nor its id can tell alone: some engines number every call 0, some give all calls one
@@ -109,10 +109,10 @@ def _call_of(calls: list[Any], fragment: Json) -> Json | None:
         return call
     begun = any(arguments) if isinstance(arguments, _Text) else bool(arguments)
     if given_id and call.get("id") not in (None, "", given_id):
-        return call if new["name"] == name and begun and not _is_whole(arguments) else None
+        return call if new["name"] == name and begun and not is_whole(arguments) else None
     if new["name"] != name:
         return None if begun else call  # a name may come in pieces, before the arguments
-    return None if str(new.get("arguments")).lstrip().startswith("{") and _is_whole(arguments) else call
+    return None if str(new.get("arguments")).lstrip().startswith("{") and is_whole(arguments) else call
 
 
 def _function(call: Json) -> Json:
@@ -120,8 +120,9 @@ def _function(call: Json) -> Json:
     return found if isinstance(found, dict) else {}
 
 
-def _is_whole(arguments: Any) -> bool:
-    if not isinstance(arguments, _Text):
+def is_whole(arguments: Any) -> bool:
+    """Whether the pieces of a call's arguments make an object."""
+    if not isinstance(arguments, list):
         return bool(arguments)
     if not next((piece.rstrip() for piece in reversed(arguments) if piece.strip()), "").endswith("}"):
         return False

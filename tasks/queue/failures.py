@@ -7,6 +7,7 @@ from tasks.queue.records import Failure
 from tasks.runtime.errors import Refusal
 
 OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+OVERFLOW = "context_length_exceeded"
 
 
 class JobFailed(Refusal):
@@ -23,3 +24,9 @@ def openai_error(error: Refusal) -> Json:
     merged = own | relayed | {"message": error.message}
     # vLLM and SGLang put the status there, where the SDKs expect a string.
     return merged | {"code": merged["code"] if isinstance(merged["code"], str | None) else error.code}
+
+
+def prompt_too_long(tokens: int | None, most: int | None) -> str:
+    """Claude Code compacts its conversation on these words, and by these figures. Codex goes by the code."""
+    known = tokens and most and tokens > most > 0
+    return f"prompt is too long: {tokens} tokens > {most} maximum." if known else "prompt is too long."

@@ -10,6 +10,7 @@ import redis
 from tasks.queue.apikeys import bad_key
 from tasks.queue.bodies import body_start, whole_body, write_body
 from tasks.queue.eventlog import Entry, read_entry
+from tasks.queue.failures import prompt_too_long
 from tasks.queue.fleet import any_starting
 from tasks.queue.log_pages import TextGone, read_logs, whole_entries
 from tasks.queue.models import get_model, model_names
@@ -132,10 +133,10 @@ def _refusal(store: Store, submission: Submission, verdict: _Verdict) -> Refusal
             return unknown_model(store, job.model, submission.may_use)
         case "unsupported_endpoint":
             return Refusal(
-                400, code, f"No engine of the model {job.model!r} serves {job.endpoint}.", param="model"
+                400, code, f"No engine of the model {job.model!r} serves {job.asked_at}.", param="model"
             )
         case "context_length_exceeded":
-            text = f"The prompt has about {job.prompt_tokens} tokens; no node has memory for over {limit}."
+            text = f"{prompt_too_long(job.prompt_tokens, limit)} No node has memory for more."
             return Refusal(400, code, text)
         case "queue_full":
             text = f"The queue for {job.model!r} is full at {limit} jobs, and this key has its share of them."

@@ -7,6 +7,7 @@ from tasks.runtime.errors import SetupError
 CHOICES = {
     "continuation": ("flags", "prefill", "prefix", "none"),
     "stream": ("always", "without-tools", "asked"),
+    "dialects": ("chat", "native"),
     "cache": ("private", "shared", "off"),
 }
 

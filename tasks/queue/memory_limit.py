@@ -76,7 +76,8 @@ class MemoryLimit:
         """Raises a Refusal, or notes on each job what it is to hold."""
         for each in submissions:
             job, size = each.job, self.size_of(each)
-            job.reserved, holder = size - len(each.body) - JOB_OVERHEAD, f"{job.kind}:{job.owner}"
+            kind = "job" if job.dialect and job.dialect.stored else job.kind
+            job.reserved, holder = size - len(each.body) - JOB_OVERHEAD, f"{kind}:{job.owner}"
             self.admit(size, holder)
             # A batch line's text goes as soon as it ends, and its result moves to a file.
             if job.kind != "batch":

@@ -42,6 +42,14 @@ def list_aliases(store: Store) -> dict[str, Alias]:
     return {name.decode(): msgspec.json.decode(text, type=Alias) for name, text in sorted(stored.items())}
 
 
+def native_names(store: Store) -> frozenset[str]:
+    """The models that take Messages and Responses as they came, and the aliases that lead only to such."""
+    native = {name.decode() for name in store.execute(("SMEMBERS", store.key("native")))[0]}
+    aliases = list_aliases(store) if native else {}
+    leads = {name: {alias.model, alias.previous or alias.model} for name, alias in aliases.items()}
+    return frozenset(native - leads.keys() | {name for name, models in leads.items() if models <= native})
+
+
 def model_names(store: Store) -> list[str]:
     """Every name that a request may use."""
     return sorted({*(model.id for model in list_models(store)), *list_aliases(store)})

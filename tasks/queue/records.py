@@ -88,6 +88,16 @@ class Strike(Record):
     refusal: Failure | None = None  # the job's error if they do
 
 
+class Dialect(Record):
+    """Of a job that was translated to chat. Its body is laid out in dialect_body.py."""
+
+    endpoint: str  # that its client called
+    optional: list[str] = []  # fields of its body that are left out if the engine refuses them
+    echo_size: int = 0
+    hides_reasoning: bool = False
+    stored: bool = False  # a response that can be retrieved and built on
+
+
 class Job(Record, kw_only=True):
     id: str
     kind: Kind
@@ -101,6 +111,7 @@ class Job(Record, kw_only=True):
     keep: int  # how long its text stays after its end
     grace: int  # how long a plain request outlives its gateway
     max_attempts: int
+    dialect: Dialect | None = None
     no_deadline: bool = False  # nobody chose `timeout`, so only its waiting is bounded
     stream: bool = False  # what the body asks for
     include_usage: bool = False
@@ -177,6 +188,11 @@ class Job(Record, kw_only=True):
     unlisted: bool = False  # it has fallen off its history list
 
     @property
+    def asked_at(self) -> str:
+        """The endpoint that its client called."""
+        return self.dialect.endpoint if self.dialect else self.endpoint
+
+    @property
     def all_attempts(self) -> list[Attempt]:
         return [*self.attempts, self.attempt] if self.attempt else self.attempts
 
@@ -206,6 +222,7 @@ class NodeSpec(Record, kw_only=True):
     breaker: BreakerRules
     models: list[str] = []
     endpoints: list[str] = []
+    native: bool = False  # it takes Messages and Responses as they came
     protocols: list[str] = []
     kv_blocks: int | None = None
     block_size: int | None = None

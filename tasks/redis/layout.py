@@ -29,6 +29,7 @@ gateways                      zset    web process -> when it was last heard
 gateway:ID                    channel frames for one web process
 
 models, declared, aliases     hash    name -> JSON
+native                        set     models whose nodes all take Messages and Responses as they came
 line:MODEL                    zset    every waiting job -> its number
 turns:CLASS:MODEL             zset    lane -> its turn
 wait:CLASS:LANE:MODEL         zset    a lane's waiting jobs -> their numbers

@@ -77,6 +77,7 @@ class Model:
         self.options = options
         self.cache = PrefixCache(options)
         self.faults = []
+        self.dies_in = []  # the kinds of token in the middle of which the next answers with tools break
         self.gate = None
         self.opened = asyncio.Event()
         self.queue = deque()

@@ -22,6 +22,7 @@ class Options:
     has_schema: int = 0  # openai: its /openapi.json names continue_final_message
     streams_tools: int = 1  # 0: in a stream, a tool call comes as text
     reasoning: int = 0  # tokens of it, at the start of every chat answer
+    call: str = ""  # "NAME ARGUMENTS": the one call that it makes in a conversation that offers that tool
     template: str = "open"  # what it does with a last assistant message: open, trims, closes or refuses
     opens_reasoning: int = 0  # sglang: the template, not the model, writes the tag that opens reasoning
     reasoning_parser: str = "qwen3"  # sglang: the name that it reports; only this one parses its tags

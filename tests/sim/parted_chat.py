@@ -25,6 +25,10 @@ class PartedChat(Chat):
     def start(self, record):
         job = super().start(record)
         script, options = job.script, self.engine.options
+        name, _, arguments = options.call.partition(" ")
+        if name:
+            offered = name in (tool["function"]["name"] for tool in self.body.get("tools") or ())
+            self.tool = offered and all(each["role"] != "tool" for each in self.body["messages"]) and name
         thinks = (self.body.get("chat_template_kwargs") or {}).get("enable_thinking", True)
         shape = Shape(
             reasoning=script.get("reasoning", options.reasoning) if thinks else 0,
@@ -32,6 +36,7 @@ class PartedChat(Chat):
             json=wants_json(self.body),
             calls=script.get("calls", 1) if self.tool else 0,
             preface=script.get("preface", 0),
+            arguments=arguments,
             pieces=tuple(script.get("pieces", ())),
         )
         prompt, hinted, _ = job.subject.removesuffix(self.begun).partition(HINT)

@@ -24,6 +24,7 @@ class Shape:
     json: bool = False
     calls: int = 0
     preface: int = 0  # words of text before the calls
+    arguments: str = ""  # of each call, in place of words
     pieces: tuple[str, ...] = ()  # the text's own tokens, in place of words
 
 
@@ -45,6 +46,8 @@ def tokens_of(prompt, shape, variant=0):
     made += [Token(each, "content") for each in said]
     for number in range(shape.calls):
         arguments = ['{"text": "', *words(f"call {number}", shape.length), '"}']
+        if shape.arguments:
+            arguments = [shape.arguments[at : at + 4] for at in range(0, len(shape.arguments), 4)]
         made += [Token("<call>", "mark"), *(Token(each, number) for each in arguments)]
     return made
 

@@ -120,7 +120,8 @@ class OpenAI:
         if form.model not in self.models:
             raise Refuse(404, f"The model `{form.model}` does not exist.")
         if len(form.job.context) > self.options.context:
-            raise Refuse(400, f"This model's maximum context length is {self.options.context} tokens.")
+            words = f"This model's maximum context length is {self.options.context} tokens."
+            raise Refuse(400, f"{words} However, your prompt contains {len(form.job.context)} input tokens.")
 
     async def transfer(self, form):
         """The dialect's part in a split job, once the job has a slot."""

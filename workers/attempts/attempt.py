@@ -3,7 +3,8 @@
 import time
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
 import gevent
@@ -13,6 +14,7 @@ import redis
 from tasks.engine import (
     CHAT,
     COMPLETIONS,
+    COUNT_TOKENS,
     EMBEDDINGS,
     Busy,
     Call,
@@ -20,13 +22,14 @@ from tasks.engine import (
     Fault,
     Json,
     Leg,
+    Output,
     Outputs,
     PaymentRequired,
     Unreachable,
 )
 from tasks.queue.bulk import parse_body
 from tasks.queue.prompt_profile import BYTES_A_TOKEN
-from tasks.queue.records import Job
+from tasks.queue.records import Job, Usage
 from tasks.queue.reports import Ending
 from tasks.redis.store import Store
 from tasks.runtime.logs import get_logger
@@ -128,6 +131,9 @@ class AttemptRunner:
         sent = engine_body(job, body, node.engine_model(job.model), node.info.labels)
         leg, headers = self._leg(job), job.headers or {}
         call = Call(self.token, job.endpoint, sent, headers, node.rank, leg=leg, salt=job.salt, asked=body)
+        call = replace(call, optional=job.dialect.optional) if job.dialect else call
+        if job.dialect and job.dialect.endpoint == COUNT_TOKENS:
+            return self._count(job, call)
         # A job knows only the longest of several prompts.
         several = job.endpoint in (COMPLETIONS, EMBEDDINGS)
         prompt = max(job.prompt_tokens, len(raw_body) // BYTES_A_TOKEN if several else 0)
@@ -143,7 +149,7 @@ class AttemptRunner:
         left = rest.call if rest else call
         prompt += left.resume.tokens if left and left.resume else 0
         if node.spec.role == "prefill":
-            self._handoff.give(self._prefill(left, prompt) if left else None)
+            self._handoff.give(self._prefill(job, left, prompt) if left else None)
             return None
 
         most_bytes = self._settings.max_answer or (
@@ -206,7 +212,7 @@ class AttemptRunner:
         """Returns only with a finished answer."""
         was_silent = any(each.outcome == "stalled" and not each.first_token for each in job.attempts)
         liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, was_silent=was_silent)
-        outputs = outputs_of(self._node, job.model, call)
+        outputs = self._node.leeway.outputs(job, call, partial(outputs_of, self._node, job.model))
         if call.leg and (rest or self._outbox.restarted):
             outputs = self._handoff.once_agreed(outputs)
         outputs = fitted(outputs, rest) if rest else outputs
@@ -255,10 +261,27 @@ class AttemptRunner:
                 if len(transcript.lines) > outbox.written:
                     self._services.reporter.post(outbox, urgent=first and outbox.watched)
 
-    def _prefill(self, call: Call, prompt_tokens: int) -> Json:
-        result = self._ask(lambda: self._node.engine.prefill(call), call, prompt_tokens)
+    def _prefill(self, job: Job, call: Call, prompt_tokens: int) -> Json:
+        def run(call: Call) -> Outputs:
+            yield Output(self._node.engine.prefill(call))
+
+        (result,) = self._ask(lambda: list(self._node.leeway.outputs(job, call, run)), call, prompt_tokens)
         self._node.progress_at = time.monotonic()
-        return result
+        return result.data
+
+    def _count(self, job: Job, call: Call) -> Ending | None:
+        """Answers /v1/messages/count_tokens, which runs no model."""
+        if self._node.spec.role == "prefill":
+            self._handoff.give(None)
+            return None
+        counted = self._ask(lambda: self._node.engine.count_prompt(call), call, job.prompt_tokens)
+        counting = msgspec.structs.replace(job, endpoint=COUNT_TOKENS)
+        transcript = self._outbox.transcript = Transcript(
+            counting, {}, [], hold_tools=False, most_bytes=MAX_ANSWER
+        )
+        transcript.take(Output({"input_tokens": counted or job.prompt_tokens}, whole=True))
+        transcript.close()
+        return Ending(outcome="completed", usage=Usage())
 
     def _leg(self, job: Job) -> Leg | None:
         attempt = job.attempt

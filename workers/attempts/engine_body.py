@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 
 from tasks.engine import CHAT, COMPLETIONS, Json
+from tasks.queue.dialect_body import without_head
 from tasks.queue.records import Job
 
 
 def engine_body(job: Job, body: Json, model: str, labels: Mapping[str, str]) -> Json:
     """Chat and completions are streamed where possible, so that they can be watched and taken over."""
-    sent = body | {"model": model}
+    sent = (without_head(body) if job.dialect else body) | {"model": model}
     if job.endpoint in (CHAT, COMPLETIONS) and (job.stream or _streams_alike(body, labels.get("stream"))):
         sent["stream"] = True
         sent["stream_options"] = (body.get("stream_options") or {}) | {"include_usage": True}

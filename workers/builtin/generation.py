@@ -95,6 +95,10 @@ class GenerationService:
         self._scheduler.flush()
 
     def answer(self, request: EngineRequest) -> Json | Generator[Json, None, None]:
+        if request.path == "/tokenize":
+            return {
+                "tokens": self._prompter.chat(parse(Chat, request.body, self._defaults), self._template)[0]
+            }
         if request.path not in (CHAT, COMPLETIONS):
             raise Refusal(
                 404, "not_found", f"{self._model} generates text, and does not serve {request.path}."

@@ -15,6 +15,7 @@ from tasks.engine import (
 )
 from workers.builtin.process import BuiltinProcess
 from workers.builtin.settings import ORDERS, BuiltinSettings
+from workers.engines.counts import count_chat
 from workers.engines.facts import CPU_PACE
 from workers.engines.failures import bad_request
 
@@ -55,6 +56,10 @@ class BuiltinEngine:
 
     def default_limit(self, call: Call) -> int | None:
         return None
+
+    def count_prompt(self, call: Call) -> int | None:
+        client, _ = self.child.serving()
+        return count_chat(call, lambda body: client.answer("/tokenize", body, {})["tokens"])
 
     def run(self, call: Call) -> Outputs:
         body = _body(call)

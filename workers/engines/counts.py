@@ -3,10 +3,13 @@
 A chunk may hold several tokens, and a takeover must know how much of `max_tokens` is spent.
 """
 
+from collections.abc import Callable
 from contextlib import closing
 
-from tasks.engine import CHAT, COMPLETIONS, Call, Json, Outputs
+from tasks.engine import CHAT, COMPLETIONS, Call, Died, Fault, Json, Outputs, Rejected
 from workers.engines.facts import nested, positive
+
+SHAPE_A_PROMPT = ("model", "tools", "chat_template_kwargs", "reasoning_effort")
 
 
 def is_text_stream(call: Call) -> bool:
@@ -44,3 +47,14 @@ def prompt_count(answer: Json) -> Json:
     usage = nested(answer, "usage")
     count = positive(usage.get("prompt_tokens") or usage.get("input_tokens"))
     return {"prompt_tokens": count} if count else {}
+
+
+def count_chat(call: Call, tokenize: Callable[[Json], list[int] | None]) -> int | None:
+    """The tokens in its prompt; None if the engine will not tell."""
+    try:
+        asked = {name: call.body[name] for name in (*SHAPE_A_PROMPT, "messages") if name in call.body}
+        return len(tokenize(asked) or ()) or None
+    except Died:
+        raise
+    except (Rejected, Fault):
+        return None

@@ -96,6 +96,11 @@ class LlamaCppEngine(OpenAIEngine):
             self._most_tokens = positive(settings.get("n_predict")) or 0
         return self._most_tokens or None
 
+    def tokenize_chat(self, body: Json) -> list[int] | None:
+        return self.answer("/tokenize", {"content": self._render(body), "add_special": True}, {}).get(
+            "tokens"
+        )
+
     def _render(self, body: Json) -> str | None:
         return self.answer("/apply-template", body, {}).get("prompt")
 

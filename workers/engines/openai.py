@@ -56,7 +56,6 @@ ENDPOINT_NAMES = {
     "messages": MESSAGES,
     "count_tokens": COUNT_TOKENS,
 }
-_SHAPE_A_PROMPT = ("model", "tools", "chat_template_kwargs", "reasoning_effort")
 
 _decode = msgspec.json.Decoder(dict).decode
 
@@ -234,7 +233,7 @@ class OpenAIEngine:
     def counts_as_open(self, call: Call) -> bool:
         """A proof without seeing the prompt: an open message of one word adds one token, and no markup."""
         question = {"role": "user", "content": "Count."}
-        asked = {name: call.body[name] for name in _SHAPE_A_PROMPT if name in call.body}
+        asked = {name: call.body[name] for name in counts.SHAPE_A_PROMPT if name in call.body}
         asked |= {"messages": [question], "max_tokens": 1}
         begun = asked | continuation.FLAGS | {"messages": [question, {"role": "assistant", "content": "One"}]}
         try:
@@ -247,6 +246,12 @@ class OpenAIEngine:
         return short is not None and long == short + 1
 
     def default_limit(self, call: Call) -> int | None:
+        return None
+
+    def count_prompt(self, call: Call) -> int | None:
+        return counts.count_chat(call, self.tokenize_chat)
+
+    def tokenize_chat(self, body: Json) -> list[int] | None:
         return None
 
     def prefill(self, call: Call) -> Json:

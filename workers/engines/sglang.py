@@ -119,6 +119,9 @@ class SglangEngine(OpenAIEngine):
         unnamed = call.endpoint == COMPLETIONS and "max_tokens" not in call.body
         return continuation.COMPLETION_TOKENS if unnamed else None
 
+    def tokenize_chat(self, body: Json) -> list[int] | None:
+        return self.answer("/tokenize", body, {}).get("tokens")
+
     def request_body(self, call: Call) -> Json:
         body = super().request_body(call)
         if adapter := self._adapters.get(body.get("model", "")):

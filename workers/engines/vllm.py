@@ -136,6 +136,9 @@ class VllmEngine(OpenAIEngine):
             return continuation.COMPLETION_TOKENS
         return Proofs(self, call).default_limit()
 
+    def tokenize_chat(self, body: Json) -> list[int] | None:
+        return self.answer("/tokenize", body, {}).get("tokens")
+
     def request_body(self, call: Call) -> Json:
         body = super().request_body(call)
         # The id goes in a header, which Responses does not read.

@@ -81,6 +81,7 @@ def describe(placement: Placement, settings: WorkerSettings, found: Discovery | 
                 ),
                 models=list(models),
                 endpoints=known.endpoints,
+                native=labels.get("dialects") == "native",
                 protocols=known.protocols,
                 kv_blocks=known.kv.blocks if known.kv else None,
                 block_size=known.kv.block_size if known.kv else None,

@@ -5,17 +5,19 @@ from typing import Annotated, Any
 from flask import Response, request
 from msgspec import Meta, Struct
 
+from app.api.routes.responses import as_it_stands
 from app.api.routing import EVENTS, Routes
 from app.gateway.access import caller, only_submits
 from app.gateway.errors import error_response
 from app.gateway.incoming import body
 from app.gateway.inputs import client_socket, idempotency_key, read_body
-from app.gateway.jobs import accept
+from app.gateway.jobs import accept, follow
 from app.gateway.state import gateway
 from app.gateway.streaming.log_reader import ClientGone, LogReader
 from app.gateway.streaming.responses import stream_reply, whole_reply
 from app.intake.orders import Order
 from tasks.engine import CHAT, COMPLETIONS, COUNT_TOKENS, EMBEDDINGS, MESSAGES, RESPONSES, Json
+from tasks.queue.dialect_body import read_echo
 from tasks.runtime.errors import Refusal
 
 routes = Routes("inference", "Inference")
@@ -53,6 +55,8 @@ class InputBody(Struct):
 def infer() -> Response:
     reader, settings = _start(), gateway().settings
     body().release()
+    if reader.job.kind == "job":
+        return _in_the_background(reader)
     try:
         if reader.job.stream:
             response = stream_reply(reader, settings.keepalive)
@@ -64,6 +68,14 @@ def infer() -> Response:
             raise
         response = error_response(error) if isinstance(error, Refusal) else Response(status=499)
     response.headers["x-request-id"] = reader.job.id
+    return response
+
+
+def _in_the_background(reader: LogReader) -> Response:
+    reader.close()
+    job, store = reader.job, gateway().store
+    response = follow(job, 0, numbered=False) if job.stream else as_it_stands(job, read_echo(store, job))
+    response.headers["x-request-id"] = job.id
     return response
 
 
@@ -91,7 +103,7 @@ for path, summary, shape, media in (
     (CHAT, "OpenAI's chat completion.", ChatBody, EVENTS),
     (COMPLETIONS, "OpenAI's text completion.", CompletionBody, EVENTS),
     (EMBEDDINGS, "OpenAI's embeddings.", InputBody, None),
-    (RESPONSES, "OpenAI's response, without stored state.", InputBody, EVENTS),
+    (RESPONSES, "OpenAI's response.", InputBody, EVENTS),
     (MESSAGES, "Anthropic's message.", ChatBody, EVENTS),
     (COUNT_TOKENS, "Anthropic's token count.", ChatBody, None),
 ):

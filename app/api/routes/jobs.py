@@ -13,10 +13,9 @@ from app.api.views import JobView, ListPage, PageSize, job_view, list_page
 from app.gateway.access import caller
 from app.gateway.errors import json_response
 from app.gateway.inputs import client_socket, idempotency_key, number, read_body
-from app.gateway.jobs import accept, run_again, visible_job
+from app.gateway.jobs import accept, follow, run_again, visible_job
 from app.gateway.state import gateway
 from app.gateway.streaming.log_reader import ClientGone, LogReader
-from app.gateway.streaming.responses import event_stream
 from app.gateway.streaming.results import open_result
 from app.intake.orders import JobRequest, read_job_request
 from app.monitoring.search import JobSearch, newest_jobs
@@ -73,17 +72,7 @@ def events(job_id: str, after: Annotated[int, Meta(ge=0, le=_MOST_EVENTS)] = 0) 
     """Stream a job's chunks, from the start or after `after` or Last-Event-ID."""
     # A browser that reconnects keeps its URL and adds the header, so the header wins.
     after = int(number("Last-Event-ID", request.headers.get("Last-Event-ID"), after, _MOST_EVENTS))
-    job, state = visible_job(job_id), gateway()
-    reader = LogReader(state.subscription, job.id, client_socket(), after=after, owns_job=False)
-    try:
-        reader.begin(job, live=True, read=True)
-        return event_stream(reader, reader.wait(0), state.settings.keepalive, numbered=True)
-    except ClientGone:
-        reader.close()
-        return Response(status=499)
-    except BaseException:
-        reader.close()
-        raise
+    return follow(visible_job(job_id), after, numbered=True)
 
 
 @routes.post("/<job_id>/cancel", reply=JobView)

@@ -14,7 +14,8 @@ import gevent
 import redis
 from flask import Response
 
-from tasks.queue.answers import result_json
+from app.dialects.replies import is_drawn, reply_json
+from tasks.queue.dialect_body import read_echo
 from tasks.queue.eventlog import LARGE, START, WHOLE, Entry, Large, checksum, follows, read_entry
 from tasks.queue.log_pages import PAGE_BYTES, Pages, TextGone, piece_commands, whole_entries
 from tasks.queue.records import Job
@@ -99,7 +100,7 @@ def answer_diverged() -> Refusal:
 def open_result(store: Store, job: Job, entries: list[Entry] | None = None) -> Result:
     """`entries` is the whole log, if it is short and at hand. Raises TextGone."""
     if entries is not None and not any(entry.kind == LARGE for entry in entries):
-        return Result.of(result_json(job, entries))
+        return Result.of(reply_json(job, entries, read_echo(store, job)))
     try:
         with _usual_logs:
             return _assemble(store, job, _USUAL_LOG)
@@ -115,12 +116,12 @@ def _assemble(store: Store, job: Job, most_bytes: int | None) -> Result:
     if store.away:
         raise redis.ConnectionError("Redis is not answering")
     entries = _read_log(store, job, most_bytes)
-    if entries[0].kind == LARGE and (large := Large.of(entries[0])).kind == WHOLE:
+    if entries[0].kind == LARGE and (large := Large.of(entries[0])).kind == WHOLE and not is_drawn(job):
         # The pieces go when the log does, and it is still there.
         return Result(large.size, large_data(store, job.id, large))
     if most_bytes and sum(Large.of(each).size for each in entries if each.kind == LARGE) > most_bytes:
         raise _TooLong
-    data = result_json(job, _Unhurried(whole_entries(store, job.id, entries)))
+    data = reply_json(job, _Unhurried(whole_entries(store, job.id, entries)), read_echo(store, job))
     if len(data) <= PAGE_BYTES:
         return Result.of(data)
     spool = _spools[job.id, job.tail] = _Spool(data)

@@ -1,14 +1,16 @@
--- Drops the text of ended jobs now, once their results are kept elsewhere. Their summaries stay.
+-- Drops the text of ended jobs now: their results are kept elsewhere, or were deleted. Their summaries stay.
 -- args: jobs
 -- result: null
 
 local history = require 'queue.history'
+local holdings = require 'queue.holdings'
 local records = require 'records'
 local text = require 'queue.text'
 
 return function(ctx, args)
   for _, id in ipairs(args.jobs) do
     local job = records.job(ctx, id)
+    if job and job.ended and job.text_until > ctx.now then holdings.keep(ctx, job, -1) end
     if job and job.unlisted then
       history.forget(ctx, job)
     elseif job and job.ended then

@@ -39,6 +39,7 @@ return dispatch.after(function(ctx, args)
     for _, endpoint in ipairs(spec.endpoints or {}) do model.endpoints[endpoint] = true end
     model.hint, model.dropped, ctx.changed_models[id] = model.hint or args.hint, nil, true
     ctx.call('ZADD', ctx.prefix .. 'pool:' .. spec.role .. ':' .. id, ctx.now, node.id)
+    pools.note_dialects(ctx, id)
   end
   pools.node_changed(ctx, node)
 end)

@@ -27,6 +27,7 @@ return function(ctx, args)
     if alias.model == model.id or alias.previous == model.id then return 'alias' end
   end
   ctx.call('HDEL', ctx.prefix .. 'models', model.id)
+  ctx.call('SREM', ctx.prefix .. 'native', model.id)
   ctx.call('UNLINK', key('totals'), key('prefixes:new'), key('prefixes:old'), key('batching'))
   ctx.changed_models[model.id] = nil
   return 'removed'

@@ -35,7 +35,7 @@ from tasks.engine import (
     Unreachable,
 )
 from tasks.runtime.errors import SetupError
-from workers.engines import chunks, continuation, failures, sglang_info
+from workers.engines import chunks, continuation, counts, failures, sglang_info
 from workers.engines.sglang_grpc import request
 from workers.engines.sglang_grpc.answer import AnswerDecoder
 from workers.engines.sglang_grpc.tokenizer import MAX_FILE, ChatTokenizer, named_files, zipped_files
@@ -155,6 +155,9 @@ class GrpcEngine:
 
     def default_limit(self, call: Call) -> int | None:
         return request.token_limit(call)
+
+    def count_prompt(self, call: Call) -> int | None:
+        return counts.count_chat(call, lambda _: request.prompt_ids(call, self._ready_tokenizer(call)))
 
     def run(self, call: Call) -> Outputs:
         if call.endpoint == EMBEDDINGS:

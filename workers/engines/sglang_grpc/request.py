@@ -52,7 +52,7 @@ def check_fields(call: Call) -> None:
         raise Rejected(404, f"This model's engine does not serve {call.endpoint}.")
     for name, value in call.body.items():
         unset = value is None or value is False or value == [] or value in NEUTRAL.get(name, ())
-        if name not in FIELDS[call.endpoint] and not unset:
+        if name not in FIELDS[call.endpoint] and not unset and name not in call.optional:
             raise refusal(name[:100], "is not supported by this model's engine, which is reached over gRPC")
 
 

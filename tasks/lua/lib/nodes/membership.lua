@@ -12,6 +12,7 @@ function membership.leave_pools(ctx, node)
   node.up = up
   for _, id in ipairs(node.spec.models or {}) do
     ctx.call('ZREM', ctx.prefix .. 'pool:' .. node.spec.role .. ':' .. id, node.id)
+    pools.note_dialects(ctx, id)
   end
 end
 

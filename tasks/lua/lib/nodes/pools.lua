@@ -119,6 +119,19 @@ function pools.any_node(ctx, model_id)
   return ctx.call('EXISTS', key('mixed'), key('prefill'), key('decode')) > 0
 end
 
+-- Call when a node has joined or left. A model without nodes stays as it was.
+function pools.note_dialects(ctx, model_id)
+  local native
+  for _, role in ipairs({'mixed', 'decode'}) do
+    local key = ctx.prefix .. 'pool:' .. role .. ':' .. model_id
+    for _, id in ipairs(ctx.call('ZRANGE', key, -4 * pools.CANDIDATES, -1)) do
+      local node = native ~= false and records.node(ctx, id)
+      if node and node.spec.endpoints then native = node.spec.native or false end
+    end
+  end
+  if native ~= nil then ctx.call(native and 'SADD' or 'SREM', ctx.prefix .. 'native', model_id) end
+end
+
 -- Whether some node of the model is in working order, however full. The largest few stand for all.
 function pools.in_service(ctx, model_id)
   local roles = {}

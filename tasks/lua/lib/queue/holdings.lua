@@ -9,7 +9,7 @@ local holdings = {}
 local STEPS_A_RETENTION = 16
 
 local function holder(job)
-  return job.kind .. ':' .. job.owner
+  return text.kept_as(job) .. ':' .. job.owner
 end
 
 local function add_open(ctx, field, bytes)

@@ -9,6 +9,11 @@ local WHILE_RUNNING = 400 * constants.DAY
 -- A shorter log is not worth packing. A plain request's soon goes anyway, and a batch line's at once.
 local PACKED_FROM = {job = 2048, request = 65536}
 
+-- A stored response stays as long as a /v1/jobs job does.
+function text.kept_as(job)
+  return job.dialect and job.dialect.stored and 'job' or job.kind
+end
+
 function text.body_key(ctx, job)
   return ctx.prefix .. 'body:' .. job.id
 end
@@ -68,7 +73,7 @@ function text.close(ctx, job)
   if job.length == 0 then return end
   job.tail = ctx.call('LINDEX', key, -1):sub(2, 9)
   job.log_bytes = job.length * #ctx.call('LINDEX', key, math.floor(job.length / 2))
-  if job.length > 1 and job.log_bytes >= (PACKED_FROM[job.kind] or math.huge) then
+  if job.length > 1 and job.log_bytes >= (PACKED_FROM[text.kept_as(job)] or math.huge) then
     ctx.call('ZADD', ctx.prefix .. 'unpacked', ctx.now, job.id)
     ctx.call('PEXPIRE', ctx.prefix .. 'unpacked', constants.DAY)
   end

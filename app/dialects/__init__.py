@@ -1,0 +1,1 @@
+"""Messages and Responses as pure functions: a request to a chat request, and a log to events."""

@@ -1,0 +1,49 @@
+"""Makes a chat request of one in another dialect."""
+
+from typing import NamedTuple
+
+import msgspec
+
+from app.dialects import messages_request, responses_request
+from app.intake.bodies import invalid
+from app.intake.earlier import Earlier, resolve
+from tasks.engine import COUNT_TOKENS, MESSAGES, RESPONSES, Json
+from tasks.queue.dialect_body import Head, with_head, without_head
+from tasks.queue.records import Dialect, Kind
+
+DIALECT_ROUTES = (RESPONSES, MESSAGES, COUNT_TOKENS)
+
+
+class Translated(NamedTuple):
+    body: Json
+    dialect: Dialect | None
+    background: bool = False
+
+
+def translate(endpoint: str, sent: Json, kind: Kind, loaded: dict[str, Earlier] | None) -> Translated:
+    made = (
+        responses_request.translate(*resolve(sent, loaded))
+        if endpoint == RESPONSES
+        else messages_request.translate(sent)
+    )
+    optional = without_head({name: value for name, value in made.optional.items() if name not in made.chat})
+    # A batch line's text leaves Redis as soon as it ends.
+    kept = None if kind == "batch" else made.kept
+    dialect = Dialect(
+        endpoint=endpoint,
+        optional=list(optional),
+        hides_reasoning=made.hides_reasoning,
+        stored=kept is not None,
+    )
+    body = made.chat | optional
+    if made.echo is not None:
+        body, dialect.echo_size = with_head(body, Head(made.echo, kept)), len(msgspec.json.encode(made.echo))
+    return Translated(body, dialect, made.background)
+
+
+def as_it_came(endpoint: str, sent: Json) -> Translated:
+    """For a service that speaks the dialect. What it stores would be open to every key."""
+    for name in ("previous_response_id", "conversation", "background") if endpoint == RESPONSES else ():
+        if sent.get(name):
+            raise invalid(name, f"`{name}` is not supported on this model. Send the whole input.")
+    return Translated(sent, None)
