@@ -126,7 +126,7 @@ def _tools(asked: Fields) -> Json:
             raise tool.unsupported("type")
     choice = asked.inner("tool_choice")
     for name, tool in dropped.items():
-        if not tools or name == choice.text("name"):
+        if not tools or name == choice.get("name", str):
             raise tool.unsupported("type")
     if not tools:
         return {}

@@ -17,6 +17,7 @@ class LlamaCpp(OpenAI):
             "GET /props": self.props,
             "GET /metrics": self.metrics,
             "POST /apply-template": lambda request: {"prompt": self.render(request.json())},
+            "POST /tokenize": lambda request: {"tokens": request.json()["content"].split()},
             "POST /completion": lambda request: {
                 "generation_settings": {"n_predict": self.options.default_limit or -1}
             },

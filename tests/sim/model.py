@@ -186,6 +186,11 @@ class Model:
                 await asyncio.Future()
             raise Break(job.fault)
 
+    def die_if_due(self, kind, earlier_kind):
+        if kind == earlier_kind and self.dies_in[:1] == ["call" if isinstance(kind, int) else kind]:
+            self.dies_in.pop(0)
+            raise Break({"fault": "reset"})
+
     async def generate(self, job):
         """Yield (choice, text) for each token, and leave each choice's finish in `job.finish`."""
         prompt, start, skip = ("", 0, 0) if job.plans else text.split(job.subject)
@@ -210,6 +215,8 @@ class Model:
             sent += 1
             for choice, seed in list(seeds.items()):
                 token = job.plans and job.plans[choice][sent - 1]
+                if token and sent > 2 and job.record["body"].get("tools"):
+                    self.die_if_due(token.kind, job.plans[choice][sent - 3].kind)
                 piece = job.newest = token or text.token_at(seed, start + sent - 1)[skip:]
                 if job.stop and not (token and token.kind != "content"):
                     last = sent == job.limit or start + sent == length

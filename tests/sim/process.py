@@ -92,6 +92,10 @@ class Sim:
     def clear_faults(self):
         self._control(clear_faults=True)
 
+    def die_in(self, *kinds):
+        """Each is reasoning, call or content: answers with tools break off in them, in that order."""
+        self._control(dies_in=kinds)
+
     def hold(self, after=0):
         """Requests that arrive from now on wait after `after` tokens, until `release()`."""
         self._control(hold=after)

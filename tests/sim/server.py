@@ -148,6 +148,7 @@ class OpenAI:
             model.faults.clear()
         if "fault" in order:
             model.faults.append(order)
+        model.dies_in += order.get("dies_in", ())
         if "hold" in order:
             model.gate = order["hold"]
         for name, value in order.get("options", {}).items():

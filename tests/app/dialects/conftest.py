@@ -16,7 +16,7 @@ def cluster(shared_cluster):
 def stack(cluster):
     webs = [cluster.web(wait=False, admin_key="an-admin-key-for-tests", keepalive=0.2) for _ in range(2)]
     sim = cluster.sim(**CHAT_ONLY)
-    cluster.worker(sim, **STEADY)
+    cluster.worker(sim, name="engine", **STEADY)
     return [web.wait() for web in webs], sim
 
 

@@ -28,6 +28,7 @@ TOOLS = [
 ECHOES = st.sampled_from([{"tools": TOOLS}, {"tools": TOOLS, "reasoning": {"summary": "auto"}}])
 TEXT = st.text(st.sampled_from(list('ab \n"\\é😀{}')), min_size=1, max_size=6)
 OBJECTS = st.dictionaries(st.sampled_from(["input", "b"]), TEXT | st.integers(0, 99)).map(json.dumps)
+ANY_ARGUMENTS = OBJECTS | TEXT | st.just("")
 MESSAGE_EVENT = TypeAdapter(anthropic.types.RawMessageStreamEvent)
 RESPONSE_EVENT = TypeAdapter(openai.types.responses.ResponseStreamEvent)
 
@@ -51,7 +52,7 @@ def call_deltas(draw, index, arguments):
 
 
 @st.composite
-def logs(draw, arguments=OBJECTS | TEXT | st.just("")):
+def logs(draw, arguments=ANY_ARGUMENTS):
     """Text and calls in any order, with the calls' pieces interleaved."""
     fields = st.sampled_from(["content", "reasoning_content", "reasoning"])
     queues = [[{name: text} for name, text in draw(st.lists(st.tuples(fields, TEXT), max_size=6))]]

@@ -136,7 +136,7 @@ def test_a_batch_answers_in_its_dialect(cluster, gpt, path):
 
 @pytest.mark.parametrize(("path", "kind"), [("/v1/messages", "ping"), ("/v1/responses", "keepalive")])
 def test_a_waiting_stream_gets_events(cluster, web, sim, path, kind):
-    with paused(cluster, sim.url):
+    with paused(cluster, "engine"):
         events = sse_events(web.post(path, json=BODIES[path] | {"stream": True}, stream=True))
         assert [next(events)["type"] for _ in range(4)][2:] == [kind, kind]
     assert list(events)[-1]["type"] in ("message_stop", "response.completed")
@@ -164,7 +164,7 @@ def test_an_overflow_comes_in_the_form_that_agents_compact_on(web, claude, gpt, 
 
 def test_a_late_failure_is_a_failed_response_and_an_error(cluster, web, sim):
     sim.configure(context=0)
-    with paused(cluster, sim.url):
+    with paused(cluster, "engine"):
         events = sse_events(
             web.post("/v1/responses", json={"model": "sim", "input": "Hi", "stream": True}, stream=True)
         )

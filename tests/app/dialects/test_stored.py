@@ -62,7 +62,7 @@ def assert_out_of_reach(client, made):
     ):
         with pytest.raises(openai.NotFoundError):
             ask(made.id)
-    with pytest.raises(openai.BadRequestError, match="previous_response_not_found|no completed response"):
+    with pytest.raises(openai.BadRequestError, match="no completed response"):
         client.responses.create(model="sim", input="Two", previous_response_id=made.id)
     with pytest.raises(openai.NotFoundError):
         client.responses.create(model="sim", input=[{"type": "item_reference", "id": made.output[0].id}])

@@ -11,7 +11,8 @@ WORDS = {
     "maximum context length is 4096 tokens on this server.",
     "older sglang": "The input (5000 tokens) is longer than the model's context length (4096 tokens).",
     "llama.cpp": "request (5000 tokens) exceeds the available context size (4096 tokens), try increasing it",
-    "openai": "This model's maximum context length is 4096 tokens. However, your messages resulted in 5000 tokens.",
+    "openai": "This model's maximum context length is 4096 tokens. However, your messages resulted "
+    "in 5000 tokens.",
     "anthropic": "prompt is too long: 5000 tokens > 4096 maximum",
     "built-in": "`messages` has 5000 tokens, but this model's maximum context length is 4096 tokens.",
 }
