@@ -100,7 +100,8 @@ def test_every_cut_gives_the_undisturbed_answer(web, real, kind):
                 choice["reasoning"] = choice["reasoning"].rpartition("\n\n")[2]
         if "rethink" in ways and kind == "limit":
             assert again["choices"][0]["finishes"] == ["length"]
-        elif engine == "ollama":  # which does not count the marks around reasoning
+        # Ollama does not count the marks around reasoning, and llama.cpp counts an end only in a usage.
+        elif engine == "ollama" or cut == events - 1 or len(whole["choices"]) > 1:
             assert again | {"usage": None} == whole | {"usage": None}, cut
         else:
             assert again == whole, cut
