@@ -33,9 +33,13 @@ def bodies():
         name, given = f"call_{number}", {"path": f"file_{number}.py"}
         used = {"type": "tool_use", "id": name, "name": "tool_0", "input": given}
         turns.append({"role": "assistant", "content": [{"type": "text", "text": "I read on."}, used]})
-        turns.append({"role": "user", "content": [{"type": "tool_result", "tool_use_id": name, "content": SOURCE}]})
+        turns.append(
+            {"role": "user", "content": [{"type": "tool_result", "tool_use_id": name, "content": SOURCE}]}
+        )
         items.append({"role": "assistant", "content": "I read on."})
-        items.append({"type": "function_call", "call_id": name, "name": "tool_0", "arguments": json.dumps(given)})
+        items.append(
+            {"type": "function_call", "call_id": name, "name": "tool_0", "arguments": json.dumps(given)}
+        )
         items.append({"type": "function_call_output", "call_id": name, "output": SOURCE})
     both = {"model": "sim", "stream": True}
     messages = both | {"system": SYSTEM, "messages": turns, "max_tokens": 8}
@@ -68,7 +72,9 @@ def main():
         cluster.worker(cluster.sim(endpoints="chat"))
         medians = measure(cluster.web().url, sent)
     for path, median in medians.items():
-        print(f"{path:22} {len(sent[path]) / 1000:4.0f} KB {median:6.1f} ms {median - medians[CHAT]:+5.1f} ms")
+        print(
+            f"{path:22} {len(sent[path]) / 1000:4.0f} KB {median:6.1f} ms {median - medians[CHAT]:+5.1f} ms"
+        )
 
 
 if __name__ == "__main__":

@@ -94,6 +94,7 @@ def test_real_answers_have_the_shapes_described(schema, web, stack):
     batch = {"input_file_id": file, "endpoint": "/v1/chat/completions", "completion_window": "24h"}
     ids = {
         "job_id": job,
+        "response_id": send("POST /v1/responses", {"model": "sim", "input": "Hello"})["id"],
         "file_id": web.post("/v1/files", **upload).json()["id"],
         "batch_id": send("POST /v1/batches", batch)["id"],
         "key_id": send("POST /admin/api/keys", {"name": "ann"})["id"],
@@ -111,7 +112,6 @@ def test_real_answers_have_the_shapes_described(schema, web, stack):
         "POST /v1/chat/completions": chat_body(),
         "POST /v1/completions": {"model": "sim", "prompt": "Hello"},
         "POST /v1/embeddings": {"model": "sim", "input": "Hello"},
-        "POST /v1/responses": {"model": "sim", "input": "Hello"},
         "POST /v1/messages": chat_body(max_tokens=2),
         "POST /v1/messages/count_tokens": chat_body(),
     }

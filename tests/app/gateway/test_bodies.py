@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from app.intake.bodies import MOST_PARTS, has_more_parts
-from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS, RESPONSES
+from tasks.engine import CHAT, COMPLETIONS, EMBEDDINGS
 from tasks.queue import bulk, jobs
 from tasks.queue.models import declare_model
 from tasks.queue.prompt_profile import profile
@@ -84,7 +84,6 @@ def test_a_heavy_body_is_read_by_a_child_that_is_replaced_if_it_dies(web):
         (EMBEDDINGS, {"content": "Hello"}),
         (COMPLETIONS, {"prompt": {"prompt_string": "Hello", "multimodal_data": []}}),
         (CHAT, {"messages": [], "input_ids": [1]}),
-        (RESPONSES, {"prompt": {"id": "p"}}),
     ],
 )
 def test_a_prompt_in_any_engines_form_is_taken(web, shared_cluster, endpoint, fields):

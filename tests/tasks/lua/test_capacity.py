@@ -2,7 +2,7 @@ from collections import Counter
 
 import pytest
 
-from tasks.engine import MESSAGES
+from tasks.engine import EMBEDDINGS
 from tasks.queue import fleet, jobs, models
 from tasks.queue.reports import OVER
 from tasks.runtime.errors import Refusal, SetupError
@@ -126,10 +126,10 @@ def test_a_request_that_wakes_a_model_waits_as_long_as_the_start_may_take(rig):
 
 def test_a_job_goes_only_to_a_node_that_serves_its_endpoint(rig):
     rig.node("a")
-    with pytest.raises(Refusal, match="serves /v1/messages"):
-        rig.submit(endpoint=MESSAGES)
-    rig.node("b", endpoints=[MESSAGES])
-    stuck = [rig.submit(endpoint=MESSAGES) for _ in range(30)]
+    with pytest.raises(Refusal, match="serves /v1/embeddings"):
+        rig.submit(endpoint=EMBEDDINGS)
+    rig.node("b", endpoints=[EMBEDDINGS])
+    stuck = [rig.submit(endpoint=EMBEDDINGS) for _ in range(30)]
     assert (rig.where(stuck[0]), rig.why(stuck[1])) == ("b", "endpoint")
     assert rig.where(rig.submit()) == "a"
 

@@ -8,7 +8,7 @@ from app.intake.callers import Caller
 from app.intake.intake import Intake
 from app.intake.rules import offer_rules
 from app.intake.settings import QueueSettings
-from tasks.engine import CHAT, MESSAGES
+from tasks.engine import CHAT, EMBEDDINGS
 from tasks.queue import fleet, models, stats
 from tasks.queue.apikeys import ApiKey
 from tasks.queue.records import Limits
@@ -39,16 +39,16 @@ def test_a_full_queue_turns_away_the_key_that_fills_it(rig):
 
 def test_the_queue_is_bounded_beside_free_slots_too(rig):
     rig.configure(max_waiting=5)
-    rig.node("a"), rig.node("b", endpoints=[MESSAGES])
-    assert len(accepted(rig, 20, endpoint=MESSAGES)) == 6
+    rig.node("a"), rig.node("b", endpoints=[EMBEDDINGS])
+    assert len(accepted(rig, 20, endpoint=EMBEDDINGS)) == 6
     assert rig.where(rig.submit()) == "a"
 
 
 @pytest.mark.parametrize(("keys", "priority"), [(1, "normal"), (1, "interactive"), (20, "interactive")])
 def test_jobs_that_no_node_can_take_hold_up_no_other_class_or_key(rig, keys, priority):
-    rig.node("a"), rig.node("b", endpoints=[CHAT, MESSAGES], priority=0)
+    rig.node("a"), rig.node("b", endpoints=[CHAT, EMBEDDINGS], priority=0)
     for number in range(41):
-        rig.submit(kind="request", endpoint=MESSAGES, owner=f"k{number % keys}")
+        rig.submit(kind="request", endpoint=EMBEDDINGS, owner=f"k{number % keys}")
     job = rig.submit(owner="other", priority=priority)
     assert rig.until_placed(job) <= (0.5 if keys > 1 else 0)
 

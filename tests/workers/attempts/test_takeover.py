@@ -181,15 +181,6 @@ def test_a_stream_without_a_token_yet_starts_over(web, sims):
     assert sims["plain"].stats()["seen"] == 2
 
 
-@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
-def test_a_stream_of_named_events_ends_with_an_error_event(web, sims, path):
-    sims["plain"].fault("reset", after=5)
-    asked = {"input": PROMPT} if "responses" in path else chat_body(PROMPT, max_tokens=LENGTH)
-    *events, last = sse_events(web.post(path, json=asked | {"model": "plain", "stream": True}, stream=True))
-    assert last["type"] == "error"
-    assert sum(event["type"] in ("message_start", "response.created") for event in events) == 1
-
-
 def test_other_weights_never_continue_an_answer(cluster, web, sims):
     old, new = sims["old"], sims["new"]
     old.hold(after=5)

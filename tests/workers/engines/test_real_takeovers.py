@@ -35,7 +35,8 @@ def two_calls(city, place):
     calls = [
         {"id": "c", "type": "function", "function": {"name": "note", "arguments": each}} for each in arguments
     ]
-    return {"content": "I will note it.", "tool_calls": calls}
+    # Without a full stop, which would share a token with the tag. Real tags have their own.
+    return {"content": "I will note it", "tool_calls": calls}
 
 
 def chat(answer, **fields):

@@ -13,6 +13,7 @@ TOOLS = [{"type": "function", "function": {"name": "note", "parameters": {"type"
 DIALECTS = ("vllm", "sglang", "llamacpp", "ollama")
 TIMEOUT = 2
 # Twice the timeout in all.
+WHOLE = {"prompt_logprobs": 0}  # which no engine streams
 SLOW = {"max_tokens": 40, "sim": {"unseen": True, "token_delay": TIMEOUT / 20}}
 
 
@@ -46,7 +47,7 @@ def test_a_tool_call_that_is_written_in_silence_is_not_cut_off(web, engines):
 
 def test_counters_vouch_for_hidden_reasoning_and_for_whole_answers(web, engines):
     hidden = web.chat(PROMPT, model="vllm", include_reasoning=False, stream=True, **SLOW)
-    whole = web.submit(chat_body(PROMPT, model="sglang", **SLOW), endpoint="/v1/messages")
+    whole = web.submit(chat_body(PROMPT, model="sglang", **SLOW, **WHOLE))
     assert text_of(sse_events(hidden)) == answer(PROMPT, 40)
     assert outcomes(web, hidden.headers["x-request-id"]) == outcomes(web, whole) == ["completed"]
 
@@ -59,7 +60,7 @@ def test_an_engine_that_hangs_in_a_tool_call_or_a_whole_answer_is_caught(web, en
         web.submit(chat_body(model=name, tools=TOOLS, sim={"unseen": True}))
         for name in ("vllm", "llamacpp", "ollama")
     ]
-    jobs.append(web.submit(chat_body(model="sglang", max_tokens=9), endpoint="/v1/messages"))
+    jobs.append(web.submit(chat_body(model="sglang", max_tokens=9, **WHOLE)))
     assert [outcomes(web, job) for job in jobs] == [["stalled", "completed"]] * 4
     until(lambda: all(sim.stats()["aborted"] == 1 for sim in engines.values()))
 

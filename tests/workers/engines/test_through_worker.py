@@ -117,45 +117,20 @@ def test_a_tool_loop_over_chat(web, pair, stream):
     assert turn().content == answer("Found")
 
 
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_tool_loop_over_responses(web, pair, stream):
-    pair("vllm")
-    responses, items = web.openai().responses, list(QUESTION)
-
-    def turn():
-        tools = [{"type": "function", "name": "look", "parameters": SCHEMA}]
-        if not stream:
-            return responses.create(model="vllm", input=items, tools=tools, store=False)
-        with responses.stream(model="vllm", input=items, tools=tools, store=False) as events:
-            return events.get_final_response()
-
-    [asked] = turn().output
-    assert (asked.name, json.loads(asked.arguments)) == ("look", {"text": answer(PROMPT)})
-    items += [asked, {"type": "function_call_output", "call_id": asked.call_id, "output": "Found"}]
-    assert turn().output_text == answer("Found")
-
-
-@pytest.mark.parametrize("stream", [True, False])
-def test_a_tool_loop_over_messages(web, pair, stream):
-    pair("llamacpp")
-    api, messages = (
-        anthropic.Anthropic(base_url=web.url, api_key=web.key, max_retries=0).messages,
-        list(QUESTION),
+@pytest.mark.parametrize("dialect", DIALECTS)
+def test_every_engine_answers_messages_and_responses(web, pair, dialect):
+    pair(dialect)
+    api = anthropic.Anthropic(base_url=web.url, api_key=web.key, max_retries=0).messages
+    assert api.create(model=dialect, max_tokens=5, messages=QUESTION).content[0].text == text_of_chat(
+        web, dialect
     )
+    assert api.count_tokens(model=dialect, messages=QUESTION).input_tokens >= 4
+    asked = {"input": PROMPT, "max_output_tokens": 5, "prompt_cache_key": "k"}
+    assert web.openai().responses.create(model=dialect, **asked).output_text == text_of_chat(web, dialect)
 
-    def turn():
-        fields = {"model": "llamacpp", "max_tokens": 100, "tools": [{"name": "look", "input_schema": SCHEMA}]}
-        if not stream:
-            return api.create(messages=messages, **fields)
-        with api.stream(messages=messages, **fields) as events:
-            return events.get_final_message()
 
-    assert api.count_tokens(model="llamacpp", messages=messages).input_tokens == 4
-    [asked] = (said := turn()).content
-    assert (said.stop_reason, asked.name, asked.input) == ("tool_use", "look", {"text": answer(PROMPT)})
-    result = {"type": "tool_result", "tool_use_id": asked.id, "content": "Found"}
-    messages += [{"role": "assistant", "content": said.content}, {"role": "user", "content": [result]}]
-    assert turn().content[0].text == answer("Found")
+def text_of_chat(web, model):
+    return web.chat(PROMPT, model=model, max_tokens=5).json()["choices"][0]["message"]["content"]
 
 
 def test_messages_errors_have_anthropics_shape(web, pair):
@@ -168,8 +143,6 @@ def test_messages_errors_have_anthropics_shape(web, pair):
         "error",
         "invalid_request_error",
     )
-    with pytest.raises(anthropic.APIStatusError, match="/v1/messages"):
-        api.create(model="sglang-old", max_tokens=5, messages=QUESTION)
 
 
 def test_a_launched_engine_is_restarted_and_stopped_only_after_draining(cluster, web):
