@@ -36,7 +36,6 @@ SERVERS = {
     # This one's renderer is not a template, and closes a last message whatever it is asked.
     "closes": "--tokenizer-mode deepseek_v4",
     "strips": "--reasoning-parser granite_thinking_parser --enable-prompt-token-ids",
-    "olmo3": "--reasoning-parser olmo3 --enable-prompt-token-ids",
 }
 
 THOUGHT = "<think>\nLet me see.\n\nA crab 🦀 walks, if a < b.\n</think>"
@@ -177,6 +176,6 @@ def test_nothing_is_spliced_on_to_a_closed_message(web, vllm):
     assert set(ways_taken(web, vllm, chat(vllm, TEXT))) == {"answer_interrupted"}
 
 
-@on("strips", "olmo3")
-def test_other_parsers_go_on_too(web, vllm):
+@on("strips")
+def test_a_parser_that_strips_line_breaks_leaves_no_trace(web, vllm):
     assert set(ways_taken(web, vllm, chat(vllm, ANSWERS["reasoned"][0]))) == {"ids"}

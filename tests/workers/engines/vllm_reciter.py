@@ -17,7 +17,7 @@ from vllm.v1.executor.abstract import Executor
 from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.outputs import ModelRunnerOutput
 
-TURN = "<|im_start|>assistant\n"
+TURN = re.compile(r"<\|im_start\|>assistant\n|<\uff5cAssistant\uff5c></?think>")  # the second is DeepSeek's
 NO_THOUGHT = "<think>\n\n</think>\n"
 LOST = " LOST"
 UNSCRIPTED = "<think>\nLet me count, then.\n</think>\n\n" + " ".join(map(str, range(300)))
@@ -92,7 +92,8 @@ class Reciter(Executor):
         prompt = self.tokenizer.decode(ids)
         *_, order = [None, *re.finditer(r"Recite ([0-9a-f]+)\.", prompt)]
         script = bytes.fromhex(order[1]).decode() if order else UNSCRIPTED
-        begun = prompt[order.end() if order else 0 :].rpartition(TURN)[2] if order or TURN in prompt else ""
+        turns = TURN.split(prompt[order.end() if order else 0 :])
+        begun = turns[-1] if order or len(turns) > 1 else ""
         if begun.startswith(NO_THOUGHT):
             script, begun = script.rpartition("</think>")[2].lstrip("\n"), begun.removeprefix(NO_THOUGHT)
         # A template may have left the reasoning out.
