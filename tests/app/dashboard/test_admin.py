@@ -78,7 +78,7 @@ def test_a_killed_workers_answer_carries_on_and_the_timeline_shows_the_takeover(
     page.get_by_role("link", name="Timeline").click()
     attempts = page.locator(".timeline > li", has_text="Attempt")
     expect(attempts.first).to_contain_text(re.compile("on doomed.*node lost.*Routed by", re.S))
-    expect(attempts.last).to_contain_text("Took over from doomed, and carried the answer on.")
+    expect(attempts.last).to_contain_text("Took over from doomed, and carried the answer on from its text.")
 
 
 def test_draining_a_node_ends_its_worker(page, web, shared_cluster):
