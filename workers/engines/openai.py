@@ -235,6 +235,7 @@ class OpenAIEngine:
         question = {"role": "user", "content": "Count."}
         asked = {name: call.body[name] for name in counts.SHAPE_A_PROMPT if name in call.body}
         asked |= {"messages": [question], "max_tokens": 1}
+        asked |= {"cache_salt": call.salt} if call.salt and self._salts(call) else {}
         begun = asked | continuation.FLAGS | {"messages": [question, {"role": "assistant", "content": "One"}]}
         try:
             short, long = (
