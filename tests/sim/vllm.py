@@ -111,6 +111,9 @@ class Vllm(DataParallel):
         form = self.form(request.path, request.json())
         form.start({"headers": request.headers, "tokens": 0})
         self.check(form)
+        if "logit_bias" not in form.body:  # it only asks whether its limit is refused
+            connection.start_stream()
+            return self.end(form, connection)
         self.trials.append(form.body)
         [word] = map(text.token_of, map(int, form.body["logit_bias"]))
         part = "reasoning" if self.parses_as_reasoning(form) else "content"

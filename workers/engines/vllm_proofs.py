@@ -103,12 +103,17 @@ class Proofs:
     def lower_limits(self) -> Json:
         """Those of the client's limits that the server's own, from `--override-generation-config`, lowers."""
         asked = {name: limit for name in LIMITS if (limit := positive(self._call.body.get(name)))}
-        most = self._limit_for(self._call.body) if asked else None
+        if not asked:
+            return {}
+        # If none is lower, the request runs until it is dropped. So it has next to no prompt.
+        prompt = {"messages": _EMPTY_CHAT} if self._call.endpoint == CHAT else {"prompt": _WORD}
+        least = asked.get("max_completion_tokens") or asked["max_tokens"]
+        most = self._limit_for({"model": self._call.body["model"], "max_tokens": least} | prompt, least)
         return {name: most for name, limit in asked.items() if most and most < limit}
 
-    def _limit_for(self, body: Json) -> int | None:
+    def _limit_for(self, body: Json, least: int = 2**31 - 1) -> int | None:
         """vLLM names the limit in force only when it refuses a `min_tokens` above it."""
-        asked = _without(body, TRANSFER) | {"stream": True, "min_tokens": 2**31 - 1}
+        asked = _without(body, TRANSFER) | {"stream": True, "min_tokens": least}
         try:
             with self._engine.post(self._call.endpoint, asked, self._engine.request_headers(self._call)):
                 return None

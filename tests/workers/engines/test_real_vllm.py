@@ -32,7 +32,7 @@ LIMIT = "--override-generation-config.max_new_tokens 400"
 SERVERS = {
     "ids": f"{PARSERS} --enable-prompt-token-ids",
     "text": f"{PARSERS} --trust-request-chat-template {LIMIT}",
-    "rust": PARSERS,
+    "rust": f"{PARSERS} {LIMIT}",
     # This one's renderer is not a template, and closes a last message whatever it is asked.
     "closes": "--tokenizer-mode deepseek_v4",
     "strips": "--reasoning-parser granite_thinking_parser --enable-prompt-token-ids",
@@ -147,7 +147,7 @@ def test_a_completion_goes_on_by_ids_whatever_the_flags(web, vllm, fields):
     assert set(ways_taken(web, vllm, body, "completions")) == {"ids"}
 
 
-@on("text")
+@on("text", "rust")
 def test_the_limit_of_a_generation_config_holds_across_the_seam(web, vllm):
     whole, continued = answers_at_cuts(
         web, vllm, {"model": vllm.model, "messages": [{"role": "user", "content": "Count."}]}, [100]
