@@ -16,7 +16,12 @@ _NEVER_PASSED_ON = frozenset(
     max_tokens max_completion_tokens prompt_logprobs best_of use_beam_search modalities audio prompt
     input system instructions continue_final_message add_generation_prompt""".split()  # noqa: SIM905
 )
-_EFFORTS = {"none": "none", "minimal": "low", "low": "low", "medium": "medium"}
+# Fields of engines without which the answer would be another. An engine's refusal of one stands.
+_BINDING = frozenset(
+    """stop seed logit_bias grammar json_schema regex ebnf structured_outputs structural_tag
+    guided_json guided_regex guided_choice guided_grammar""".split()  # noqa: SIM905
+)
+_EFFORTS = {"minimal": "low", "low": "low", "medium": "medium"}
 
 Part = str | Json  # text, or a picture or the like in chat's own form
 
@@ -24,11 +29,20 @@ Part = str | Json  # text, or a picture or the like in chat's own form
 @dataclass
 class Translation:
     chat: Json
-    optional: Json  # fields of the chat request that are left out if the engine refuses them
+    extra: Json  # more of its fields, which the client did not know to be chat's
     hides_reasoning: bool = False
     echo: Json | None = None  # what its answer repeats of the request, or needs to know of it
     kept: list[Json] | None = None  # the input, if it is to be stored
     background: bool = False
+
+    @property
+    def body(self) -> Json:
+        return self.chat | {name: value for name, value in self.extra.items() if name not in self.chat}
+
+    @property
+    def optional(self) -> list[str]:
+        """The fields that are left out if the engine refuses them."""
+        return [name for name in self.extra if name not in self.chat and name not in _BINDING]
 
 
 @dataclass
@@ -57,7 +71,9 @@ class Conversation:
     def say(self, role: str, part: Part) -> None:
         if role == "system" and not (isinstance(part, str) and self._has_only_system()):
             role = "user"
-        self._turn(role).parts += [part] if part else []
+        # An empty turn after a tool's result would have the model answer that.
+        if part or not (self._turns and self._turns[-1].role == "tool"):
+            self._turn(role).parts += [part] if part else []
 
     def reason(self, text: str) -> None:
         self._turn("assistant").reasoning += [text] if text else []
@@ -117,10 +133,12 @@ def json_format(shape: Fields) -> Json:
     return {"type": "json_schema", "json_schema": schema | shape.only("strict", "description")}
 
 
-def reasoning_fields(effort: str) -> Json:
-    """In the words that most engines know. Templates switch thinking off by a variable of their own."""
-    fields: Json = {"reasoning_effort": _EFFORTS.get(effort, "high")} if effort else {}
-    return fields | ({"chat_template_kwargs": {"enable_thinking": False}} if effort == "none" else {})
+def reasoning_fields(thinks: bool, effort: str) -> Json:
+    """In the words that most engines know. Templates switch thinking by a variable of their own."""
+    fields: Json = {"chat_template_kwargs": {"enable_thinking": thinks, "thinking": thinks}}
+    if effort or not thinks:
+        fields["reasoning_effort"] = _EFFORTS.get(effort, "high") if thinks else "none"
+    return fields
 
 
 def unknown_fields(body: Json, known: Collection[str]) -> Json:

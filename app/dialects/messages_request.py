@@ -11,7 +11,7 @@ from tasks.engine import Json
 _AS_THEY_ARE = ("model", "max_tokens", "stream", "temperature", "top_p", "top_k")
 _TRANSLATED = ("messages", "system", "stop_sequences", "thinking", "output_config", "output_format")
 _DROPPED = ("metadata", "cache_control", "context_management", "service_tier", "inference_geo", "speed")
-_UNSUPPORTED = ("mcp_servers", "container")
+_UNSUPPORTED = ("mcp_servers", "container", "response_format")
 # Anthropic's servers run these. A model does without them, unless they are all that it was given.
 _SERVER_TOOLS = ("web_search", "web_fetch", "tool_search", "advisor")
 # Claude Code's first system block. It differs by conversation, and would keep them from sharing a cache.
@@ -33,9 +33,9 @@ def translate(body: Json) -> Translation:
     for shape in (asked.inner("output_format"), output.inner("format")):
         request |= {"response_format": chat.json_format(shape)} if shape.value else {}
     thinks = asked.inner("thinking").text("type") not in ("", "disabled")
-    optional = chat.reasoning_fields(output.text("effort") if thinks else "none")
-    optional |= chat.unknown_fields(body, (*_AS_THEY_ARE, *_TRANSLATED, *_DROPPED, *_UNSUPPORTED))
-    return Translation(request, optional, hides_reasoning=not thinks)
+    extra = chat.reasoning_fields(thinks, output.text("effort"))
+    extra |= chat.unknown_fields(body, (*_AS_THEY_ARE, *_TRANSLATED, *_DROPPED, *_UNSUPPORTED))
+    return Translation(request, extra, hides_reasoning=not thinks)
 
 
 def _messages(asked: Fields) -> list[Json]:
@@ -47,7 +47,6 @@ def _messages(asked: Fields) -> list[Json]:
         role = message.need("role", str)
         if role not in ("user", "assistant", "system"):
             raise message.invalid("role", "must be user, assistant or system")
-        talk.say(role, "")
         for block in message.each("content", text_as="text"):
             _add(talk, role, block)
     if not (messages := talk.messages()):

@@ -44,7 +44,7 @@ def response_of(job: Job, echo: Json) -> Json:
         "status": _STATUSES.get(job.status, job.status),
         "model": job.model,
         "store": bool(job.dialect and job.dialect.stored),
-        "error": job.error and response_error(job.error),
+        "error": response_error(job.error) if job.error and job.status != "cancelled" else None,
     }
     return _UNASKED | echo | own | {"output": [], "usage": None, "incomplete_details": None}
 
@@ -83,7 +83,8 @@ class ResponseDrawing(Drawing):
             for step in self.reader.end():
                 self._cut_short |= {step.block} if self._incomplete else set()
                 yield from self.show(step)
-        response = self.reply()
+        # A cancelled one has no event of its own. Without an error, Codex would ask again.
+        response: Json = self.reply() | {"error": self.job.error and response_error(self.job.error)}
         yield self._event("failed" if self.job.error else response["status"], response=response)
 
     def reply(self) -> Json:

@@ -27,7 +27,7 @@ _DROPPED = (
     *("include", "truncation", "service_tier", "top_logprobs", "max_tool_calls", "context_management"),
     *("safety_identifier", "prompt_cache_retention", "prompt_cache_options", "client_metadata"),
 )
-_UNSUPPORTED = ("conversation", "prompt")
+_UNSUPPORTED = ("conversation", "prompt", "response_format")
 _ROLES = {"user": "user", "assistant": "assistant", "system": "system", "developer": "system"}
 # What OpenAI's servers did in earlier turns.
 _SERVER_ITEMS = ("web_search_call", "tool_search_call", "tool_search_output", "image_generation_call")
@@ -44,6 +44,8 @@ def translate(body: Json, earlier: list[Json]) -> Translation:
     asked = Fields(body)
     for name in filter(body.get, _UNSUPPORTED):
         raise asked.unsupported(name)
+    if "message.output_text.logprobs" in (asked.get("include", list) or ()):
+        raise asked.invalid("include", "asks for logprobs, which only chat gives", "unsupported_parameter")
     stored, background = asked.get("store", bool) is not False, bool(asked.get("background", bool))
     if background and not stored:
         raise asked.invalid("store", "must be true for a background response")
@@ -56,17 +58,18 @@ def translate(body: Json, earlier: list[Json]) -> Translation:
     request = asked.only(*_AS_THEY_ARE) | {"messages": talk.messages()} | tool_fields(asked)
     if not request["messages"]:
         raise asked.invalid("input", "must hold some content")
-    if limit := body.get("max_output_tokens"):
+    if limit := body.get("max_output_tokens") or body.get("max_tokens"):
         request["max_tokens"] = limit
     shape = asked.inner("text").inner("format")
     if (kind := shape.text("type")) in ("json_schema", "json_object"):
         request["response_format"] = chat.json_format(shape) if kind == "json_schema" else {"type": kind}
     elif kind not in ("", "text"):
         raise shape.unsupported("type")
-    optional = chat.reasoning_fields(asked.inner("reasoning").text("effort"))
-    optional |= chat.unknown_fields(body, (*_AS_THEY_ARE, *_ECHOED, *_DROPPED, *_UNSUPPORTED))
+    effort = asked.inner("reasoning").text("effort")
+    extra = chat.reasoning_fields(effort != "none", effort) if effort else {}
+    extra |= chat.unknown_fields(body, (*_AS_THEY_ARE, *_ECHOED, *_DROPPED, *_UNSUPPORTED))
     kept = [*earlier, *own] if stored else None
-    return Translation(request, optional, echo=asked.only(*_ECHOED), kept=kept, background=background)
+    return Translation(request, extra, echo=asked.only(*_ECHOED), kept=kept, background=background)
 
 
 def _add(talk: Conversation, item: Fields) -> None:

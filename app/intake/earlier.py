@@ -3,6 +3,8 @@
 import re
 from typing import NamedTuple
 
+import msgspec
+
 from app.dialects.replies import drawn_reply
 from app.dialects.responses_events import PREFIX
 from app.dialects.responses_request import input_items
@@ -38,6 +40,10 @@ class EarlierNeeded(Refusal):
         self.previous, self.referred = previous, referred
 
 
+def too_large() -> Refusal:
+    return Refusal(413, "body_too_large", "With the responses that it builds on, the body is too large.")
+
+
 def may_read(job: Job | None, caller: Caller) -> bool:
     return bool(job and job.dialect and job.dialect.stored and caller.may_see(job.owner))
 
@@ -56,7 +62,7 @@ def load_earlier(store: Store, needed: EarlierNeeded, caller: Caller) -> dict[st
     }
 
 
-def resolve(body: Json, loaded: dict[str, Earlier] | None) -> tuple[Json, list[Json]]:
+def resolve(body: Json, loaded: dict[str, Earlier] | None, most_bytes: int) -> tuple[Json, list[Json]]:
     """The body with an item in the place of each reference, and the items of the conversation before it."""
     items, previous = input_items(body), body.get("previous_response_id")
     if previous is not None and not isinstance(previous, str):
@@ -68,9 +74,8 @@ def resolve(body: Json, loaded: dict[str, Earlier] | None) -> tuple[Json, list[J
         raise invalid("input", f"It refers to more than {_MOST_RESPONSES:,} responses.")
     if loaded is None and (previous or references):
         raise EarlierNeeded(previous_job, referred)
-    if not loaded and not (previous or references):
+    if loaded is None:
         return body, []
-    loaded = loaded or {}
     outputs = {
         name: drawn_reply(each.job, each.entries, head_of(each.body).echo if each.body else {})["output"]
         for name, each in loaded.items()
@@ -78,6 +83,9 @@ def resolve(body: Json, loaded: dict[str, Earlier] | None) -> tuple[Json, list[J
     known = {item["id"]: item for output in outputs.values() for item in output}
     for missing in references - known.keys():
         raise Refusal(404, "item_not_found", f"There is no stored item {missing[:100]!r}.", param="input")
+    sizes = {name: len(msgspec.json.encode(known[name])) for name in references}
+    if sum(sizes[item["id"]] for item in items if _is_reference(item)) > most_bytes:
+        raise too_large()
     body = body | {"input": [known[item["id"]] if _is_reference(item) else item for item in items]}
     if not previous:
         return body, []

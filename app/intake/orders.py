@@ -21,7 +21,7 @@ from app.intake.bodies import (
     without_fractions,
 )
 from app.intake.callers import Caller
-from app.intake.earlier import Earlier
+from app.intake.earlier import Earlier, too_large
 from app.intake.settings import QueueSettings
 from app.intake.steering import cache_salt, without_steering
 from app.intake.translation import DIALECT_ROUTES, Translated, as_it_came, translate
@@ -93,14 +93,14 @@ def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submiss
     check_body(order.endpoint, sent)
     if not caller.may_use(sent["model"]):
         raise Refusal(403, "model_not_allowed", f"This key may not use {sent['model']!r}.", param="model")
-    body, dialect, background = _for_an_engine(without_fractions(sent), order)
+    body, dialect, background = _for_an_engine(without_fractions(sent), order, settings.max_body)
     endpoint = CHAT if dialect else order.endpoint
     kind: Kind = "job" if background and order.kind == "request" else order.kind
     body, salt = without_steering(body, caller), cache_salt(sent, caller)
     stored = raw if body is sent else msgspec.json.encode(body)
     # A stored response holds its input twice: as it came, and as chat.
     if order.earlier and (len(stored) > 2 * settings.max_body or has_more_parts(stored, 2 * MOST_PARTS)):
-        raise Refusal(413, "body_too_large", "With the responses that it builds on, the body is too large.")
+        raise too_large()
     prompt, plain = profile(endpoint, body, salt), kind == "request"
     briefly = plain and not (dialect and dialect.stored)
     limit = order.timeout or (settings.request_timeout if plain else settings.job_timeout)
@@ -148,12 +148,12 @@ def make_job(raw: bytes, order: Order, settings: QueueSettings) -> tuple[Submiss
     return submission, stored
 
 
-def _for_an_engine(sent: Json, order: Order) -> Translated:
+def _for_an_engine(sent: Json, order: Order, most_bytes: int) -> Translated:
     if order.endpoint not in DIALECT_ROUTES:
         return Translated(sent, order.dialect)
     if sent["model"] in order.native:
         return as_it_came(order.endpoint, sent)
-    return translate(order.endpoint, sent, order.kind, order.earlier)
+    return translate(order.endpoint, sent, order.kind, order.earlier, most_bytes)
 
 
 def _digest(value: object) -> str:

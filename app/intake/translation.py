@@ -20,22 +20,23 @@ class Translated(NamedTuple):
     background: bool = False
 
 
-def translate(endpoint: str, sent: Json, kind: Kind, loaded: dict[str, Earlier] | None) -> Translated:
+def translate(
+    endpoint: str, sent: Json, kind: Kind, loaded: dict[str, Earlier] | None, most_bytes: int
+) -> Translated:
     made = (
-        responses_request.translate(*resolve(sent, loaded))
+        responses_request.translate(*resolve(sent, loaded, most_bytes))
         if endpoint == RESPONSES
         else messages_request.translate(sent)
     )
-    optional = without_head({name: value for name, value in made.optional.items() if name not in made.chat})
     # A batch line's text leaves Redis as soon as it ends.
     kept = None if kind == "batch" else made.kept
     dialect = Dialect(
         endpoint=endpoint,
-        optional=list(optional),
+        optional=made.optional,
         hides_reasoning=made.hides_reasoning,
         stored=kept is not None,
     )
-    body = made.chat | optional
+    body = without_head(made.body)
     if made.echo is not None:
         body, dialect.echo_size = with_head(body, Head(made.echo, kept)), len(msgspec.json.encode(made.echo))
     return Translated(body, dialect, made.background)

@@ -166,6 +166,7 @@ class Job(Record, kw_only=True):
     strikes: list[Strike] = []  # likewise
     suspect: bool = False  # it may be what kills nodes, and is on its last attempt
     misfits: int = 0  # rests that did not fit its answer, since its last progress
+    left_out: list[str] = []  # of its request, since an engine refused it
     reached: int = 0  # its log's length when an attempt last made progress
     repeats: bool = False  # its answer has started over
     not_resumable: bool = False  # a preemption might end its answer

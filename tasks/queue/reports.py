@@ -25,6 +25,7 @@ class Report(Record):
     prompt_tokens: int | None = None
     not_resumable: bool = False  # a preemption might end the answer
     restarted: bool = False  # the attempt emptied the log
+    left_out: list[str] = []
     way: Way | None = None
     pieces: int = 0  # with stubs among its entries: how many pieces the attempt has written
     ending: Ending | None = None

@@ -38,6 +38,7 @@ from workers.attempts.claims import Claims
 from workers.attempts.endings import ending_for, failed
 from workers.attempts.engine_body import engine_body
 from workers.attempts.handoff import Handoff
+from workers.attempts.leeway import Leeway
 from workers.attempts.liveness import USAGE_WAIT, Liveness
 from workers.attempts.model_check import ModelGone, ending_without_model, outputs_of
 from workers.attempts.reporter import Outbox, Reporter
@@ -131,7 +132,8 @@ class AttemptRunner:
         sent = engine_body(job, body, node.engine_model(job.model), node.info.labels)
         leg, headers = self._leg(job), job.headers or {}
         call = Call(self.token, job.endpoint, sent, headers, node.rank, leg=leg, salt=job.salt, asked=body)
-        call = replace(call, optional=job.dialect.optional) if job.dialect else call
+        leeway = self._leeway = outbox.leeway = Leeway(job, node.refused)
+        call = leeway.trimmed(replace(call, optional=job.dialect.optional)) if job.dialect else call
         if job.dialect and job.dialect.endpoint == COUNT_TOKENS:
             return self._count(job, call)
         # A job knows only the longest of several prompts.
@@ -149,7 +151,7 @@ class AttemptRunner:
         left = rest.call if rest else call
         prompt += left.resume.tokens if left and left.resume else 0
         if node.spec.role == "prefill":
-            self._handoff.give(self._prefill(job, left, prompt) if left else None)
+            self._handoff.give(self._prefill(left, prompt) if left else None)
             return None
 
         most_bytes = self._settings.max_answer or (
@@ -212,7 +214,7 @@ class AttemptRunner:
         """Returns only with a finished answer."""
         was_silent = any(each.outcome == "stalled" and not each.first_token for each in job.attempts)
         liveness = Liveness(self._settings, self._node.activity, call, prompt_tokens, was_silent=was_silent)
-        outputs = self._node.leeway.outputs(job, call, partial(outputs_of, self._node, job.model))
+        outputs = self._leeway.outputs(call, partial(outputs_of, self._node, job.model))
         if call.leg and (rest or self._outbox.restarted):
             outputs = self._handoff.once_agreed(outputs)
         outputs = fitted(outputs, rest) if rest else outputs
@@ -261,11 +263,11 @@ class AttemptRunner:
                 if len(transcript.lines) > outbox.written:
                     self._services.reporter.post(outbox, urgent=first and outbox.watched)
 
-    def _prefill(self, job: Job, call: Call, prompt_tokens: int) -> Json:
+    def _prefill(self, call: Call, prompt_tokens: int) -> Json:
         def run(call: Call) -> Outputs:
             yield Output(self._node.engine.prefill(call))
 
-        (result,) = self._ask(lambda: list(self._node.leeway.outputs(job, call, run)), call, prompt_tokens)
+        (result,) = self._ask(lambda: list(self._leeway.outputs(call, run)), call, prompt_tokens)
         self._node.progress_at = time.monotonic()
         return result.data
 

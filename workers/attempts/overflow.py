@@ -2,12 +2,12 @@
 
 import re
 
-from tasks.engine import Rejected
+from tasks.engine import EngineError, Rejected
 from tasks.queue.failures import OVERFLOW, prompt_too_long
 
 _SIGNS = re.compile(
     rf"{OVERFLOW}|exceed_context_size|prompt is too long|maximum context length|maximum model length"
-    r"|model's context length|exceeds the (available )?context|cannot be greater than max_model_len",
+    r"|model's context length|exceeds the (available )?context",
     re.IGNORECASE,
 )
 _PROMPT = re.compile(
@@ -16,25 +16,29 @@ _PROMPT = re.compile(
     re.IGNORECASE,
 )
 _CONTEXT = re.compile(
-    r"(?:context (?:length|size)(?: is| of)?|allowed length|model length of|max_model_len=(?:\w+=)?|tokens >)"
+    r"(?:context (?:length|size)(?: is| of)?|allowed length|model length of|tokens >)"
     r" ?\(?(\d+)|context of (\d+)",
     re.IGNORECASE,
 )
 
 
-def is_overflow(error: Rejected) -> bool:
-    named = f"{error} {error.error.get('code')} {error.error.get('type')}"
-    return error.status in (400, 413) and bool(_SIGNS.search(named))
+def is_overflow(error: EngineError) -> bool:
+    if not (isinstance(error, Rejected) and error.status in (400, 413)):
+        return False
+    return bool(_SIGNS.search(f"{error} {error.error.get('code')} {error.error.get('type')}"))
 
 
-def as_overflow(error: Rejected, limit: int | None) -> Rejected:
-    """With the figures that the engine named. `limit` is the request's `max_tokens`."""
+def as_overflow(error: EngineError, limit: int | None) -> EngineError:
+    """With the figures that the engine named; any other error as it is. `limit` is `max_tokens`."""
+    if not (isinstance(error, Rejected) and is_overflow(error)):
+        return error
     words = str(error)
-    context = _figure(_CONTEXT, words)
-    prompt = _figure(_PROMPT, _CONTEXT.sub("", words))
+    context, prompt = _figure(_CONTEXT, words), _figure(_PROMPT, _CONTEXT.sub("", words))
+    # The prompt may be too long only beside the answer's limit.
+    most = context and (context if (prompt or 0) > context else context - (limit or 1))
+    if most is not None and most <= 0:  # no shorter prompt would help
+        return error
     if not words.startswith("prompt is too long"):
-        # The prompt may be too long only beside the answer's limit.
-        most = context and prompt and (context - (limit or 1) if prompt <= context else context)
         words = f"{prompt_too_long(prompt, most)} The engine says: {words}"
     return Rejected(400, words, error=error.error | {"type": "invalid_request_error", "code": OVERFLOW})
 

@@ -16,6 +16,7 @@ from tasks.redis.store import OUTAGES, Store, ms, result_of, script_call
 from tasks.runtime.logs import get_logger
 from workers.attempts.choices import Shown
 from workers.attempts.large_entries import LargeEntries, is_large
+from workers.attempts.leeway import Leeway
 from workers.attempts.log_packer import pack_for_ever
 from workers.attempts.transcript import Transcript
 
@@ -45,6 +46,7 @@ class Outbox:
     watched: bool = True
     restarted: bool = False  # it emptied the log, to start the answer over
     way: Way | None = None
+    leeway: Leeway | None = None
     resumable: set[Shown] | None = None  # of a job that may be preempted: what it may show meanwhile
     written: int = 0
     first_token: float | None = None
@@ -224,6 +226,7 @@ def _report(outbox: Outbox, most_lines: int, most_bytes: int) -> tuple[Report, l
         lines, size = _fitting(outbox, report, lines, most_bytes)
     report.count = len(lines)
     if transcript:
+        report.left_out = outbox.leeway.left_out if outbox.leeway else []
         report.prompt_tokens = transcript.prompt_tokens
         report.not_resumable = outbox.resumable is not None and not transcript.shown <= outbox.resumable
     if outbox.first_token is not None:

@@ -104,7 +104,8 @@ class Answers:
         try:
             again = self._stage.answer(body, whole.lines[: places[len(places) // 2]])
         except CannotContinue as obstacle:
-            fix = "If the engine does carry on a last assistant message, set the label continuation."
+            label = "If the service does carry on a last assistant message, set the label continuation."
+            fix = label if check == "text" and self._stage.found.kind == "openai" else None
             return Finding(check, "warn", f"A stream that is cut there ends with an error: {obstacle}.", fix)
         ways = " and ".join(words for way, words in _WAYS.items() if way in again.ways)
         text = f"A stream that is cut there goes on {ways}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from tasks.engine import Engine, EngineLoad
 from tasks.queue.records import NodeInfo, NodeSpec
-from workers.attempts.leeway import Leeway
+from workers.attempts.leeway import Refused
 from workers.attempts.liveness import Activity
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ class LocalNode:
         self.suspect_engine = suspect_engine
         self.recheck_models = recheck_models
         self.activity = Activity()
-        self.leeway = Leeway()
+        self.refused: Refused = set()
         self.other_names: set[tuple[str, str]] = set()  # a model as it is asked for, and as replies name it
         self.attempts: dict[str, AttemptRunner] = {}
         self.registered = False

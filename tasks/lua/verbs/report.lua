@@ -58,6 +58,7 @@ local function note_progress(ctx, job, report, length)
     job.weights, ctx.changed_jobs[job.id] = pools.weights_of(records.node(ctx, attempt.node), job.model), true
   end
   if report.first_ago and not attempt.first_token then
+    job.left_out = report.left_out
     attempt.first_token, ctx.changed_jobs[job.id] = math.max(attempt.started, ctx.now - report.first_ago), true
     if not job.first_token then
       job.first_token, job.prefill_time = attempt.first_token, attempt.first_token - attempt.started

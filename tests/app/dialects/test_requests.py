@@ -145,19 +145,35 @@ def test_long_names_in_a_namespace_fit_and_stay_apart():
 
 
 def test_thinking_is_asked_for_only_when_the_client_does():
-    assert messages().optional == {
-        "reasoning_effort": "none",
-        "chat_template_kwargs": {"enable_thinking": False},
-    }
-    thinking = messages(thinking={"type": "adaptive"}, output_config={"effort": "max"})
-    assert (thinking.optional, thinking.hides_reasoning) == ({"reasoning_effort": "high"}, False)
+    for made, effort, thinks in [
+        (messages(), "none", False),
+        (messages(thinking={"type": "adaptive"}, output_config={"effort": "max"}), "high", True),
+    ]:
+        assert (made.body["reasoning_effort"], made.hides_reasoning) == (effort, not thinks)
+        assert made.body["chat_template_kwargs"]["enable_thinking"] == thinks
+    assert responses().optional == []
 
 
 @pytest.mark.parametrize("translate", [messages, responses])
-def test_an_unknown_field_is_passed_on_as_optional(translate):
-    made = translate(min_p=0.1, n=2, metadata={"a": "b"})
-    assert (made.optional["min_p"], {"n", "metadata", "min_p"} & made.chat.keys()) == (0.1, set())
-    assert "n" not in made.optional
+def test_an_unknown_field_is_passed_on_and_optional_unless_it_binds_the_answer(translate):
+    made = translate(min_p=0.1, regex="a", n=2, metadata={"a": "b"})
+    assert made.body.keys() & {"n", "metadata", "min_p", "regex"} == {"min_p", "regex"}
+    assert {"min_p", "regex"} & set(made.optional) == {"min_p"}
+
+
+def test_a_turn_of_only_results_ends_with_them():
+    used = {"type": "tool_use", "id": "c1", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c1", "content": "42"}
+    turns = [
+        *HELLO,
+        {"role": "assistant", "content": [used]},
+        {"role": "user", "content": [result, text("")]},
+    ]
+    assert [each["role"] for each in messages(messages=turns).chat["messages"]] == [
+        "user",
+        "assistant",
+        "tool",
+    ]
 
 
 @pytest.mark.parametrize(
@@ -172,6 +188,7 @@ def test_an_unknown_field_is_passed_on_as_optional(translate):
             "messages[0].content[0].type",
         ),
         (messages, {"messages": [{"role": "user", "content": 7}]}, "messages[0].content"),
+        (responses, {"include": ["message.output_text.logprobs"]}, "include"),
         (responses, {"conversation": "c"}, "conversation"),
         (responses, {"tools": [FUNCTION, {"type": "file_search"}]}, "tools[1].type"),
         (responses, {"tools": [FUNCTION, FUNCTION]}, "tools[1].name"),

@@ -163,10 +163,10 @@ def test_an_overflow_comes_in_the_form_that_agents_compact_on(web, claude, gpt, 
 
 
 def test_a_late_failure_is_a_failed_response_and_an_error(cluster, web, sim):
-    sim.configure(context=0)
+    sim.configure(context=1)
     with paused(cluster, "engine"):
         events = sse_events(
-            web.post("/v1/responses", json={"model": "sim", "input": "Hi", "stream": True}, stream=True)
+            web.post("/v1/responses", json={"model": "sim", "input": "Hi there", "stream": True}, stream=True)
         )
         next(events)
     *_, failed, error = events
@@ -174,11 +174,41 @@ def test_a_late_failure_is_a_failed_response_and_an_error(cluster, web, sim):
     assert failed["response"]["error"]["code"] == error["code"] == "context_length_exceeded"
 
 
-def test_a_limit_that_leaves_the_prompt_no_room_is_only_a_limit(claude, sim):
-    words = "Requested token count exceeds the model's maximum context length of 4096 tokens."
+@pytest.mark.parametrize(
+    ("words", "then"),
+    [
+        ("Requested token count exceeds the model's maximum context length of 4096 tokens.", {}),
+        ("max_tokens=8000 cannot be greater than max_model_len=4096.", {}),
+        (
+            "'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
+            {"max_completion_tokens": 8000},
+        ),
+    ],
+)
+def test_a_limit_that_the_engine_refuses_is_only_a_limit(claude, sim, words, then):
     sim.fault("status", status=400, message=words)
-    assert claude.messages.create(model="sim", messages=HELLO, max_tokens=8000).stop_reason == "end_turn"
-    assert [each["body"].get("max_tokens") for each in sim.requests()] == [8000, None]
+    assert claude.messages.create(model="sim", messages=HELLO, max_tokens=8000).content
+    limits = [{n: v for n, v in each["body"].items() if n.startswith("max_")} for each in sim.requests()]
+    assert limits == [{"max_tokens": 8000}, then]
+
+
+def test_a_tools_picture_does_not_block_a_model_that_cannot_see(claude, sim):
+    picture = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AA=="}}
+    used = {"type": "tool_use", "id": "c", "name": "look", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "c", "content": [picture]}
+    turns = [*HELLO, {"role": "assistant", "content": [used]}, {"role": "user", "content": [result]}]
+    assert claude.messages.create(model="sim", messages=turns, max_tokens=3).content
+    assert "cannot see" in str(sim.requests()[-1]["body"]["messages"][-1])
+
+
+def test_a_takeover_leaves_out_what_the_first_engine_refused(cluster, web):
+    with cluster.scope():
+        sims = [cluster.sim(dialect="vllm", model="picky", refuses="reasoning_effort") for _ in range(2)]
+        cluster.worker(*sims, **STEADY)
+        body = {"model": "picky", "messages": HELLO, "max_tokens": 12, "stream": True}
+        response = web.post("/v1/messages", json=body | {"sim": {"fault": "reset", "after": 5}}, stream=True)
+        assert list(sse_events(response))[-1]["type"] == "message_stop"
+        assert ways_of(web, response.headers["x-request-id"]) == ["text"]
 
 
 def test_a_field_that_the_engine_refuses_is_left_out_for_that_key_alone(web, sim):

@@ -53,6 +53,12 @@ def test_an_item_can_be_named_by_its_id(gpt, sim):
     assert said(sim) == [("assistant", first.output_text), ("user", "Two")]
 
 
+def test_references_cannot_make_a_body_of_any_size(web, gpt):
+    long = gpt.responses.create(model="sim", input="One", extra_body={"sim": {"length": 2000}})
+    body = {"model": "sim", "input": [{"id": long.output[1].id}] * 200_000}
+    assert web.post("/v1/responses", json=body).status_code == 413
+
+
 def assert_out_of_reach(client, made):
     for ask in (
         client.responses.retrieve,
@@ -109,7 +115,8 @@ def test_a_background_response_is_polled_or_cancelled(gpt, sim):
     kept, dropped = (gpt.responses.create(model="sim", input="Hello", background=True) for _ in range(2))
     wait_held(sim, 2)
     assert gpt.responses.retrieve(kept.id).status == "in_progress"
-    assert gpt.responses.cancel(dropped.id).status == "cancelled"
+    cancelled = gpt.responses.cancel(dropped.id)
+    assert (cancelled.status, cancelled.error) == ("cancelled", None)
     sim.release()
     assert until(lambda: gpt.responses.retrieve(kept.id).output_text)
 

@@ -43,3 +43,8 @@ def test_no_figure_is_made_up():
     said = as_overflow(Rejected(400, "the request exceeds the available context size"), None)
     assert str(said).startswith("prompt is too long. The engine says")
     assert not is_overflow(Rejected(400, "temperature must be at most 2"))
+
+
+def test_a_limit_that_no_prompt_would_fit_beside_is_no_overflow():
+    refusal = Rejected(400, "This model's maximum context length is 4096 tokens. You requested 32001 tokens.")
+    assert as_overflow(refusal, 32_000) is refusal
