@@ -1,6 +1,6 @@
-"""Codex, Claude Code and opencode themselves, with the settings of docs/clients.md.
+"""Codex, Claude Code, opencode and Continue themselves, with the settings of docs/clients.md.
 
-They must be on PATH: npm install -g @openai/codex @anthropic-ai/claude-code opencode-ai
+They must be on PATH: npm install -g @openai/codex @anthropic-ai/claude-code opencode-ai @continuedev/cli
 """
 
 import json
@@ -53,6 +53,26 @@ def opencode(web, home):
     return ["opencode", "run", TASK], env, "read " + json.dumps({"filePath": str(home / "work/note.txt")})
 
 
+def cn(web, home):
+    (home / ".continue").mkdir()
+    (home / ".continue/config.yaml").write_text(f"""
+name: inferq
+version: 1.0.0
+schema: v1
+models:
+  - name: sim
+    provider: openai
+    model: sim
+    apiBase: {web.url}/v1
+    apiKey: ${{{{ secrets.INFERQ_API_KEY }}}}
+    capabilities: [tool_use]
+    defaultCompletionOptions: {{contextLength: 100000, maxTokens: 16000}}
+""")
+    # Told that it has just updated itself, it does not do so again.
+    env = {"CONTINUE_METRICS_ENABLED": "0", "CONTINUE_CLI_AUTO_UPDATED": "true"}
+    return ["cn", "-p", TASK], env, 'Read {"filepath": "note.txt"}'
+
+
 def run(agent, web, sim, home):
     (work := home / "work").mkdir()
     (work / "note.txt").write_text(NOTE)
@@ -72,7 +92,7 @@ def jobs_since(cluster, seq):
     return [job for job in reversed(jobs.list_jobs(cluster.store, None, 100)) if job.seq > seq]
 
 
-@pytest.mark.parametrize("agent", [codex, claude, opencode])
+@pytest.mark.parametrize("agent", [codex, claude, opencode, cn])
 def test_it_finishes_a_task_while_the_engine_keeps_dying(cluster, web, sim, tmp_path, agent):
     before = int(cluster.store.redis.get(cluster.store.key("seq")) or 0)
     sim.die_in("reasoning", "call", "content")
