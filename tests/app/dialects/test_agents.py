@@ -68,8 +68,12 @@ models:
     capabilities: [tool_use]
     defaultCompletionOptions: {{contextLength: 100000, maxTokens: 16000}}
 """)
-    # Told that it has just updated itself, it does not do so again.
-    env = {"CONTINUE_METRICS_ENABLED": "0", "CONTINUE_CLI_AUTO_UPDATED": "true"}
+    # No setting stops its check for updates, and Node's fetch ignores HTTP_PROXY.
+    (home / "offline.js").write_text(f"""
+const real = fetch;
+fetch = async (url, ...rest) => String(url).startsWith("{web.url}/") ? real(url, ...rest) : Response.error();
+""")
+    env = {"CONTINUE_METRICS_ENABLED": "0", "NODE_OPTIONS": f"--require {home}/offline.js"}
     return ["cn", "-p", TASK], env, 'Read {"filepath": "note.txt"}'
 
 
