@@ -1,6 +1,6 @@
 """The Engine protocol: all that a worker knows about whatever runs a model.
 
-An adapter speaks its engine's dialect and nothing more. Deadlines, the event log, the single id and role
+An adapter speaks its engine's API and nothing more. Deadlines, the event log, the single id and role
 chunk, and the bookkeeping across a takeover are the worker's. Every method runs in a greenlet that may be
 killed at any wait, so an adapter closes its response, and aborts the work, in `finally`.
 """

@@ -90,7 +90,7 @@ class Leeway:
             return {_LIMIT} if "max_tokens" in sent.body or _OLD_LIMIT in self._left_out else set()
         if _RENAMED.search(words):
             return {_OLD_LIMIT}
-        # llama.cpp says so with a 500.
+        # Some engines say so with a 500.
         if _ABOUT_PICTURES.search(words) and not isinstance(error, Died):
             messages = _messages(sent.body)
             if _without_pictures(messages) != messages:

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Mapping
 from contextlib import closing
 
 from tasks.engine import (
@@ -103,6 +104,11 @@ class LlamaCppEngine(OpenAIEngine):
 
     def _render(self, body: Json) -> str | None:
         return self.answer("/apply-template", body, {}).get("prompt")
+
+    def failure(self, status: int, text: str, route: str, headers: Mapping[str, str]) -> EngineError:
+        # Of a model without a projector. As a 500, clients would send it again and again.
+        lacks_media = status == 500 and "input is not supported" in text
+        return super().failure(400 if lacks_media else status, text, route, headers)
 
     def probe_endpoints(self) -> list[str]:
         """Some of its routes answer an empty body with a 500, and one that is switched off with a 501."""

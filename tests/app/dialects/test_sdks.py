@@ -199,6 +199,8 @@ def test_a_tools_picture_does_not_block_a_model_that_cannot_see(claude, sim):
     turns = [*HELLO, {"role": "assistant", "content": [used]}, {"role": "user", "content": [result]}]
     assert claude.messages.create(model="sim", messages=turns, max_tokens=3).content
     assert "cannot see" in str(sim.requests()[-1]["body"]["messages"][-1])
+    with pytest.raises(anthropic.BadRequestError, match="image input is not supported"):
+        claude.messages.create(model="sim", messages=[{"role": "user", "content": [picture]}], max_tokens=3)
 
 
 def test_a_takeover_leaves_out_what_the_first_engine_refused(cluster, web):
