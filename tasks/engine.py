@@ -173,7 +173,7 @@ class Continuation:
     # usage across the seam. Otherwise it takes them for prompt, and the worker does all that.
     exact: bool = False
     unsent: str = ""  # in the body after `Resume.last_part`: the engine held it back, so the worker sends it
-    tokens: int | None = None  # of the answer so far in the body, if it leaves out some that were held back
+    tokens: int | None = None  # of the answer so far in the body, where that is not `Resume.tokens`
 
 
 @dataclass(frozen=True)

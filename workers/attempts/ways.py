@@ -173,7 +173,7 @@ def _within_limits(rest: Rest, default_limit: Callable[[], int | None]) -> Rest:
     limits = {name: limit for name in _TOKEN_LIMITS if isinstance(limit := body.get(name), int) and limit > 0}
     if not limits and (default := default_limit()):
         limits = {"max_tokens": default}
-    if not rest.exact and any(limit <= rest.progress.spent for limit in limits.values()):
+    if not rest.exact and any(limit <= max(spent, rest.progress.spent) for limit in limits.values()):
         return replace(rest, call=None)
     left = {name: limit - spent for name, limit in limits.items()}
     if isinstance(least := body.get("min_tokens"), int):

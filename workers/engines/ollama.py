@@ -130,13 +130,34 @@ class OllamaEngine(OpenAIEngine):
             return None
         if self.spec.labels.get("continuation") == "none":
             return None
+        body = self._open_body(call, call.resume)
+        if not (body and call.resume.reasoning):
+            return Continuation("text", body) if body else None
+        # No chunk shows the tokens around reasoning. The real request finds both prompts in the cache.
+        first, longer = (
+            self._prompt_tokens(replace(call, resume=None)),
+            self._prompt_tokens(replace(call, body=body)),
+        )
+        return Continuation("text", body, tokens=max(longer - first, call.resume.tokens))
+
+    def _open_body(self, call: Call, resume: Resume) -> Json | None:
         if _can_be_raw(call.body):
-            prompt = self._raw_prompt(call, call.resume)
-            return Continuation("text", call.body | {_RAW: prompt}) if prompt else None
+            prompt = self._raw_prompt(call, resume)
+            return call.body | {_RAW: prompt} if prompt else None
         body = continuation.open_message(call, "prefill")
         if body and continuation.is_left_open(call, body, partial(self._render, call)):
-            return Continuation("text", {name: value for name, value in body.items() if name != _RAW})
+            return {name: value for name, value in body.items() if name != _RAW}
         return None
+
+    def _prompt_tokens(self, call: Call) -> int:
+        brief = call.body | {
+            "stream": False,
+            "stream_options": None,
+            "max_tokens": 1,
+            "max_completion_tokens": None,
+        }
+        answer = self.only_answer(self.generate(replace(call, body=brief)))
+        return positive(nested(answer, "usage").get("prompt_tokens")) or 0
 
     def _raw_prompt(self, call: Call, resume: Resume) -> str | None:
         if not resume.reasoning:

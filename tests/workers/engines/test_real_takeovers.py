@@ -101,8 +101,8 @@ def test_every_cut_gives_the_undisturbed_answer(web, real, kind):
                 choice["reasoning"] = choice["reasoning"].rpartition("\n\n")[2]
         if "rethink" in ways and kind == "limit":
             assert again["choices"][0]["finishes"] == ["length"]
-        # Ollama does not count the marks around reasoning, and llama.cpp counts an end only in a usage.
-        elif engine == "ollama" or cut == events - 1 or len(whole["choices"]) > 1:
+        # New reasoning costs more, and a choice's last token is counted only in a usage.
+        elif "rethink" in ways or cut == events - 1 or len(whole["choices"]) > 1:
             assert again | {"usage": None} == whole | {"usage": None}, cut
         else:
             assert again == whole, cut
