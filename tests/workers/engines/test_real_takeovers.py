@@ -81,6 +81,14 @@ def real(request, cluster, gguf):
     keeper.stop()
 
 
+def answer_to(web, body, endpoint):
+    """Ollama writes a call's arguments anew, in any order."""
+    summary, ways = streamed(web, body, endpoint)
+    for choice in summary["choices"]:
+        choice["calls"] = [(name, json.loads(arguments)) for name, arguments in choice["calls"]]
+    return summary, ways
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_cut_gives_the_undisturbed_answer(web, real, kind):
     engine, proxy = real
@@ -88,21 +96,22 @@ def test_every_cut_gives_the_undisturbed_answer(web, real, kind):
         pytest.skip("Ollama has no such answer")
     body = {"model": "cut", "temperature": 0, "max_tokens": 120} | KINDS[kind]
     endpoint = "completions" if "prompt" in body else "chat/completions"
-    whole, _ = streamed(web, body, endpoint)
+    whole, _ = answer_to(web, body, endpoint)
     first, events = whole["choices"][0], proxy.events
+    print(f"{engine} {kind}: {events} events, {whole}")
+    # A choice's last token is counted only in a usage. Ollama has no other count, and makes JSON in two runs.
+    counts = len(whole["choices"]) == 1 and not (engine == "ollama" and kind in ("limit", "json"))
     assert bool(first["reasoning"]) == (kind != "prompts")
     assert bool(first["calls"]) == (kind in ("calls", "forced"))
-    print(f"{engine} {kind}: {events} events, {whole}")
     for cut in range(1, events):
         proxy.cut_after = cut
-        again, ways = streamed(web, body, endpoint)
+        again, ways = answer_to(web, body, endpoint)
         if "rethink" in ways:
             for choice in again["choices"]:
                 choice["reasoning"] = choice["reasoning"].rpartition("\n\n")[2]
         if "rethink" in ways and kind == "limit":
             assert again["choices"][0]["finishes"] == ["length"]
-        # New reasoning costs more, and a choice's last token is counted only in a usage.
-        elif "rethink" in ways or cut == events - 1 or len(whole["choices"]) > 1:
+        elif "rethink" in ways or cut == events - 1 or not counts:
             assert again | {"usage": None} == whole | {"usage": None}, cut
         else:
             assert again == whole, cut
