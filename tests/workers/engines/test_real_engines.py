@@ -34,7 +34,7 @@ OLLAMA_TEMPLATE = (
 )
 
 
-def start_llamacpp(cluster, gguf, flags="-c 1024"):
+def start_llamacpp(cluster, gguf, flags="-c 1024 --cache-ram 0"):
     command = f"llama-server -m {shlex.quote(str(gguf))} -t 1 -np 2 {flags} --metrics --slot-save-path ."
     return cluster.worker(engine_cmd=f"{command} --host 127.0.0.1 --port {{port}}", model="llamacpp")
 
