@@ -156,7 +156,9 @@ def _ask_engine(node: LocalNode, model: str, endpoint: str) -> CheckResult:
     return finding
 
 
-def _outcome(node: LocalNode, model: str | None, endpoint: str | None) -> CheckResult | None:
+def _outcome(
+    node: LocalNode, model: str | None, endpoint: str | None, *, again: bool = True
+) -> CheckResult | None:
     """None if the engine gave a whole answer."""
     try:
         if model and endpoint:
@@ -173,5 +175,8 @@ def _outcome(node: LocalNode, model: str | None, endpoint: str | None) -> CheckR
     except Unreachable as error:
         return CheckResult("gone", str(error)[:300])
     except Exception as error:
+        # An engine that is crashing may still take a connection. It is gone, and does not answer with errors.
+        if isinstance(error, Died) and again:
+            return _outcome(node, model, endpoint, again=False)
         return CheckResult("errs", str(error)[:300] or type(error).__name__)
     return None

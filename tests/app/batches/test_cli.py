@@ -13,7 +13,7 @@ from app.cli.batching.progress import RateMeter, follow
 from app.cli.client import Client, Disconnected
 from tasks.runtime.errors import Refusal, SetupError
 from tests.app.batches.support import jsonl, line
-from tests.sim import answer
+from tests.sim import answer, parts
 from tests.support import until
 
 
@@ -86,7 +86,7 @@ def test_text_with_options_gives_json_lines(run, sim, tmp_path):
     assert run("in.txt", "-o", "out.jsonl", *options).exit_code == 0
     written = [json.loads(each) for each in (tmp_path / "out.jsonl").read_text().splitlines()]
     assert [(each["input"], each["answer"]) for each in written] == [
-        ({"prompt": each}, answer(each)) for each in ("one", "two")
+        ({"prompt": each}, "".join(parts.tokens_of(each, parts.Shape(json=True)))) for each in ("one", "two")
     ]
     body = sim.requests()[0]["body"]
     assert (body["messages"][0]["content"], body["response_format"]["type"]) == ("Be brief.", "json_schema")

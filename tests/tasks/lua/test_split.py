@@ -76,7 +76,7 @@ def test_a_job_is_admitted_only_if_its_blocks_fit(rig):
 
 def test_a_job_that_could_never_fit_is_refused_at_once(rig):
     rig.node("a", kv_blocks=10, block_size=16)
-    with pytest.raises(Refusal, match="no node has memory") as refused:
+    with pytest.raises(Refusal, match="161 tokens > 160 maximum") as refused:
         rig.submit(**prompt(161))
     assert refused.value.status == 400
     rig.node("b", kv_blocks=99, block_size=16)

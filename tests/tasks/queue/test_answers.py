@@ -45,14 +45,14 @@ def part(text):
 def test_text_may_come_as_parts_and_as_strings():
     deltas = [{"content": [part("Lis")]}, {"content": "bon"}]
     assert message_of(*deltas)["content"] == "Lisbon"
-    assert read_progress(written(CHAT, chunks(deltas))[1].lines).text == "Lisbon"
+    assert read_progress(written(CHAT, chunks(deltas))[1].lines)[0].resume().text == "Lisbon"
 
 
 def test_content_with_other_parts_stays_a_list_and_is_not_continued_as_text():
     deltas = [{"content": [{"type": "thinking", "thinking": [part(each)]}]} for each in ("H", "m")]
     deltas += [{"content": "Lis"}, {"content": "bon"}]
     assert message_of(*deltas)["content"] == [{"type": "thinking", "thinking": [part("Hm")]}, part("Lisbon")]
-    assert read_progress(written(CHAT, chunks(deltas))[1].lines) is None
+    assert read_progress(written(CHAT, chunks(deltas))[1].lines)[0].obstacle
 
 
 def test_fragments_with_ids_of_their_own_are_one_call():
@@ -192,7 +192,8 @@ def test_a_messages_block_keeps_its_start_and_its_citations():
 @pytest.mark.parametrize(("delta", "hid"), [({"content": "Hi"}, True), ({"reasoning": "Hm"}, False)])
 def test_reasoning_that_was_counted_and_not_streamed_is_noticed(delta, hid):
     usage = {"completion_tokens": 9, "completion_tokens_details": {"reasoning_tokens": 8}}
-    assert written(CHAT, [*chunks([delta]), {"choices": [], "usage": usage}])[1].hid_reasoning is hid
+    finish = {"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}], "usage": usage}
+    assert written(CHAT, [*chunks([delta]), finish])[1].hid_reasoning is hid
 
 
 CACHE = {"cache_creation_input_tokens": 1000, "cache_read_input_tokens": 200}

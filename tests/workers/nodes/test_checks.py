@@ -1,12 +1,18 @@
 """Bad requests and bad engines, through real processes."""
 
+from types import SimpleNamespace
+
 import pytest
 
+from tasks.engine import CHAT, Died, Unreachable
 from tasks.queue import fleet, models
+from tasks.queue.records import NodeInfo
 from tests.cluster import chat_body, sse_events, text_of
 from tests.sim import answer
 from tests.streams import content
 from tests.support import until
+from workers.nodes.checks import check_engine
+from workers.nodes.node import LocalNode
 
 
 @pytest.fixture(scope="module")
@@ -114,3 +120,15 @@ def test_a_stream_that_its_alias_moves_names_the_model_that_answers(cluster):
     fleet.pause_nodes(store, [cluster.node(new.url)], True)
     *chunks, _ = sse_events(stream)
     assert ({chunk["model"] for chunk in chunks}, text_of(chunks)) == ({"old"}, answer("Hello"))
+
+
+@pytest.mark.parametrize(("then", "verdict"), [(Unreachable, "gone"), (Died, "errs")])
+def test_a_check_that_meets_an_engine_as_it_crashes_finds_it_gone(then, verdict):
+    errors = iter([Died("reset"), then("again")])
+
+    def run(call):
+        raise next(errors)
+
+    node = LocalNode(SimpleNamespace(run=run), suspect_engine=lambda: None)
+    node.spec, node.info = SimpleNamespace(endpoints=[CHAT], models=["m"], role="mixed"), NodeInfo()
+    assert check_engine(node, "m", CHAT).verdict == verdict
