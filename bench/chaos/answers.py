@@ -12,8 +12,8 @@ KINDS = ("text", "reasoning", "tool calls", "forced calls", "json", "choices")
 class Order:
     """A request. Of the kinds other than text and reasoning, half reason first."""
 
-    def __init__(self, prompt, rng):
-        self.prompt, self.kind = prompt, rng.choice(KINDS)
+    def __init__(self, prompt, rng, kinds):
+        self.prompt, self.kind = prompt, rng.choice(kinds)
         self.choices = rng.randint(2, 3) if self.kind == "choices" else 1
         self.shape = Shape(
             reasoning=rng.randint(4, 12) if self.kind == "reasoning" or rng.random() < 0.5 else 0,

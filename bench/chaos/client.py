@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException
 
-from bench.chaos.answers import Order
+from bench.chaos.answers import KINDS, Order
 from tests.cluster import chat_body
 
 _RETRY = 0.2
@@ -17,8 +17,8 @@ class Failed(Exception):
 
 
 class Stream:
-    def __init__(self, number, rng, ports, patience):
-        self.order = Order(f"question {number}", rng)
+    def __init__(self, number, rng, ports, patience, kinds=KINDS):
+        self.order = Order(f"question {number}", rng, kinds)
         self.job = None
         self.events = []  # the data of each, as bytes
         self.detours = Counter()

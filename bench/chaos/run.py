@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
+from bench.chaos.answers import KINDS
 from bench.chaos.client import Failed, Stream
 from bench.chaos.fleet import HURRIED, Fleet
 from tasks.queue import jobs, stats
@@ -78,11 +79,13 @@ def run(plan, folder):
 
 def _read_streams(plan, fleet, outcome):
     last_start = time.monotonic() + plan.time_limit
+    # SGLang refuses several choices in a split job.
+    kinds = [kind for kind in KINDS if (kind, plan.split) != ("choices", "sglang")]
 
     def read(number):
         if len(outcome.problems) >= _MOST_PROBLEMS or time.monotonic() > last_start:
             return "not sent", None
-        stream = Stream(number, random.Random(f"{plan.seed}:{number}"), fleet.ports, plan.patience)
+        stream = Stream(number, random.Random(f"{plan.seed}:{number}"), fleet.ports, plan.patience, kinds)
         try:
             stream.run()
         except Failed as failure:
