@@ -1,5 +1,4 @@
 import os
-import signal
 import threading
 
 import click
@@ -11,6 +10,7 @@ from app.scaling.settings import ScalerSettings
 from tasks.redis.store import open_store
 from tasks.runtime.logs import configure_logs, get_logger
 from tasks.runtime.settings import LogSettings, RedisSettings, to_env
+from tasks.runtime.stopping import stop_on_signals, wait_for
 
 log = get_logger(__name__)
 
@@ -22,14 +22,12 @@ def command(scaler: ScalerSettings, redis: RedisSettings, logs: LogSettings) -> 
     process's environment, and stop with it."""
     configure_logs(logs)
     stop = threading.Event()
-    for number in (signal.SIGTERM, signal.SIGINT):
-        # From a thread, because the interrupted code may hold the event's lock.
-        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+    stop_on_signals(stop)
     name = scaler.provider or ("heroku" if scaler.heroku_app and scaler.heroku_api_key else None)
     if name is None:
         # A Procfile runner would stop every other process if this one exited.
         log.warning("scaler.idle", why="no provider: set --provider or INFERQ_PROVIDER")
-        stop.wait()
+        wait_for(stop)
         return
     os.environ.update(to_env(redis, logs))  # so that local workers find the Redis that a flag named
     provider = load_provider(name, scaler)

@@ -5,7 +5,6 @@ Redis decides who leads, by a lease. A leader stops starting tasks before its le
 
 import logging
 import os
-import signal
 import socket
 import threading
 from collections.abc import Callable, Sequence
@@ -22,6 +21,7 @@ from tasks.redis.lease import CLOCK_LEASE, Lease
 from tasks.redis.store import OUTAGES, Store
 from tasks.runtime.errors import SetupError
 from tasks.runtime.logs import get_logger
+from tasks.runtime.stopping import stop_on_signals, wait_for
 
 log = get_logger(__name__)
 
@@ -36,9 +36,7 @@ class Clock:
         self._fatal: SetupError | None = None
 
     def run(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGINT):
-            # From a thread, because the interrupted code may hold the event's lock.
-            signal.signal(number, lambda *_: threading.Thread(target=self._stop.set).start())
+        stop_on_signals(self._stop)
         # A pass that is still running when the next is due is ordinary, and no cause for a warning.
         logging.getLogger("apscheduler").setLevel(logging.ERROR)
         threads = ThreadPoolExecutor(1 + len(self._tasks))
@@ -54,7 +52,7 @@ class Clock:
             )
         scheduler.start()
         log.info("clock.started")
-        self._stop.wait()
+        wait_for(self._stop)
         scheduler.shutdown()
         if self._fatal:
             raise self._fatal

@@ -1,8 +1,11 @@
 """Several clocks, and deadlines with and without one."""
 
+import os
 import signal
+import sys
 
 import openai
+import psutil
 import pytest
 
 from tasks.redis.lease import CLOCK_LEASE, lease_holder
@@ -48,3 +51,11 @@ def test_overdue_jobs_expire_with_no_clock_and_with_only_a_clock(cluster):
     until(lambda: cluster.job(job).status == "expired")
     counts = cluster.counts()
     assert (counts["waiters"], counts["acquires"]) == (0, counts["releases"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there does a thread's id choose who gets a signal")
+def test_it_stops_whichever_thread_gets_the_signal(cluster):
+    clock = cluster.clock()
+    until(lambda: "clock.leading" in clock.log)
+    os.kill(psutil.Process(clock.process.pid).threads()[-1].id, signal.SIGTERM)
+    assert clock.process.wait(20) == 0

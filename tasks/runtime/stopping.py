@@ -1,0 +1,18 @@
+"""Ending a process that has threads, on SIGTERM or SIGINT."""
+
+import signal
+import threading
+
+_WAKE_EVERY = 0.25
+
+
+def stop_on_signals(stop: threading.Event) -> None:
+    for number in (signal.SIGTERM, signal.SIGINT):
+        # From a thread, because the interrupted code may hold the event's lock.
+        signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
+
+
+def wait_for(stop: threading.Event) -> None:
+    """A signal may reach any thread, and its handler runs only when the main one wakes."""
+    while not stop.wait(_WAKE_EVERY):
+        pass
