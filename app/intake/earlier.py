@@ -76,8 +76,9 @@ def resolve(body: Json, loaded: dict[str, Earlier] | None, most_bytes: int) -> t
         raise EarlierNeeded(previous_job, referred)
     if loaded is None:
         return body, []
+    heads = {name: head_of(each.body) for name, each in loaded.items() if each.body}
     outputs = {
-        name: drawn_reply(each.job, each.entries, head_of(each.body).echo if each.body else {})["output"]
+        name: drawn_reply(each.job, each.entries, heads[name].echo if name in heads else {})["output"]
         for name, each in loaded.items()
     }
     known = {item["id"]: item for output in outputs.values() for item in output}
@@ -89,10 +90,10 @@ def resolve(body: Json, loaded: dict[str, Earlier] | None, most_bytes: int) -> t
     body = body | {"input": [known[item["id"]] if _is_reference(item) else item for item in items]}
     if not previous:
         return body, []
-    if not (previous_job in loaded and (stored := loaded[previous_job].body)):
+    if previous_job not in heads:
         text = f"There is no completed response {previous[:100]!r}, or it is no longer stored."
         raise Refusal(400, "previous_response_not_found", text, param="previous_response_id")
-    return body, [*(head_of(stored).input or ()), *outputs[previous_job]]
+    return body, [*(heads[previous_job].input or ()), *outputs[previous_job]]
 
 
 def _is_reference(item: Json) -> bool:

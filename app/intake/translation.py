@@ -36,10 +36,10 @@ def translate(
         hides_reasoning=made.hides_reasoning,
         stored=kept is not None,
     )
-    body = without_head(made.body)
-    if made.echo is not None:
-        body, dialect.echo_size = with_head(body, Head(made.echo, kept)), len(msgspec.json.encode(made.echo))
-    return Translated(body, dialect, made.background)
+    if made.echo is None:
+        return Translated(without_head(made.body), dialect)
+    dialect.echo_size = len(msgspec.json.encode(made.echo))
+    return Translated(with_head(made.body, Head(made.echo, kept)), dialect, made.background)
 
 
 def as_it_came(endpoint: str, sent: Json) -> Translated:

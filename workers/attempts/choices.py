@@ -4,12 +4,11 @@ from typing import Literal
 
 from tasks.engine import CHAT, Json
 from tasks.queue.deltas import is_plain_text, joined, merge
-from workers.engines.facts import each_prompt, objects
+from workers.engines.facts import REASONING_FIELDS, each_prompt, objects, without
 
 # What a piece shows. "other" is whatever a prompt cannot be extended with, such as audio or a signature.
 Shown = Literal["reasoning", "content", "call", "other"]
 
-REASONING_FIELDS = ("reasoning_content", "reasoning")
 _CALL_FIELDS = ("tool_calls", "function_call")
 
 
@@ -27,7 +26,7 @@ def one_choice(body: Json, index: int) -> Json:
     if choice_count(body) == 1:
         return body
     number, place = divmod(index, choices_a_prompt(body))
-    alone = {name: value for name, value in body.items() if name != "n"}
+    alone = without(body, "n")
     if "prompt" in body:
         alone["prompt"] = each_prompt(body["prompt"])[number]
     if isinstance(seed := body.get("seed"), int) and seed != -1:  # which asks for a random one

@@ -11,7 +11,7 @@ import msgspec
 from tasks.engine import Json
 from tasks.runtime.children import python_command
 from workers.engines.continuation import GRAMMAR_FIELDS
-from workers.engines.facts import nested
+from workers.engines.facts import nested, without
 
 _CHECK_TAKES = 10.0
 _HINT = "\n\nAnswer with JSON alone, of this schema: "
@@ -36,7 +36,7 @@ def format_of(body: Json) -> JsonFormat | None:
 
 def without_grammar(body: Json, hint: JsonFormat | None) -> Json:
     """A `hint` tells the model of the schema, which until now only the grammar may have known."""
-    loose = {name: value for name, value in body.items() if name not in (*GRAMMAR_FIELDS, "response_format")}
+    loose = without(body, *GRAMMAR_FIELDS, "response_format")
     *earlier, last = body.get("messages") or [{}]
     if hint and last.get("role") != "assistant" and isinstance(content := last.get("content"), str | list):
         words = _HINT + (hint.schema if isinstance(hint.schema, str) else json.dumps(hint.schema))

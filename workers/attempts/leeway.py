@@ -16,7 +16,7 @@ import msgspec
 from tasks.engine import Call, Died, EngineError, Fault, Json, Outputs, Rejected
 from tasks.queue.records import Job
 from workers.attempts.overflow import as_overflow, is_overflow
-from workers.engines.facts import objects
+from workers.engines.facts import objects, without
 
 # What can be left out, beside optional fields. No field has such a name.
 _LIMIT, _OLD_LIMIT, _PICTURES = "the limit", "the limit's old name", "tools' pictures"
@@ -46,7 +46,7 @@ class Leeway:
         self._left_out.update(name for name in call.optional if self._memory(call, name) in self._refused)
         if not self._left_out:
             return call
-        body = {name: value for name, value in call.body.items() if name not in self._left_out}
+        body = without(call.body, *self._left_out)
         if self._left_out & {_LIMIT, _OLD_LIMIT}:
             limit = body.pop("max_tokens", None)
             body |= {} if _LIMIT in self._left_out else {"max_completion_tokens": limit}

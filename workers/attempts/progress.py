@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from tasks.engine import Json, Resume
 from tasks.queue.eventlog import CHUNK, ChunkNote, read_entry
 from tasks.runtime.pacing import let_others_run
-from workers.attempts.choices import REASONING_FIELDS, reasoning_of, shown_by, text_of
+from workers.attempts.choices import reasoning_of, shown_by, text_of
+from workers.engines.facts import REASONING_FIELDS
 
 _ENTRIES_A_TURN = 200
 _MOST_STEPS_BACK = 8

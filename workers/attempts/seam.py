@@ -5,10 +5,11 @@ from contextlib import closing
 
 from tasks.engine import Fault, Json, Output, Outputs, Rejected, Resume
 from tasks.queue.answers import as_chunks
-from workers.attempts.choices import REASONING_FIELDS, finish_chunk, reasoning_of, shown_by, text_of
+from workers.attempts.choices import finish_chunk, reasoning_of, shown_by, text_of
 from workers.attempts.json_rest import GrowingJson, JsonFormat
 from workers.attempts.unsent import after_unsent
 from workers.attempts.ways import Rest
+from workers.engines.facts import REASONING_FIELDS, stop_strings
 
 _LONGEST_STOP = 256
 
@@ -116,7 +117,7 @@ def _without_overlap(outputs: Iterator[Output], overlap: str, *, lenient: bool) 
 
 def _until_stop_string(outputs: Iterator[Output], stop: object, before: str, end: Output) -> Iterator[Output]:
     """Watches for a stop string that began before the seam, which the engine cannot see."""
-    stops = [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
+    stops = stop_strings(stop)
     rests = [
         each[cut:]
         for each in stops

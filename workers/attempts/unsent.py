@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 from tasks.engine import CHAT, Json, Output, Resume
 from workers.attempts.choices import reasoning_of, shown_by, text_of
+from workers.engines.facts import stop_strings
 
 
 def after_unsent(
     outputs: Iterator[Output], unsent: str, endpoint: str, resume: Resume, stop: object, end: Output
 ) -> Iterator[Output]:
     """`unsent` waits for what follows it: a stop string may begin in it, which the engine cannot see."""
-    stops = [each for each in (stop if isinstance(stop, list) else [stop]) if each and isinstance(each, str)]
+    stops = stop_strings(stop)
     read, part = (text_of, "content") if resume.text else (reasoning_of, "reasoning")
     held: list[Output] = []
     text, ends = unsent, False

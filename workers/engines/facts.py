@@ -8,6 +8,7 @@ from tasks.engine import Json, Pace
 
 # Of an engine for GPUs, and of one that is often run on a CPU.
 GPU_PACE, CPU_PACE = Pace(prefill=200.0), Pace(prefill=10.0, decode=1.0)
+REASONING_FIELDS = ("reasoning_content", "reasoning")
 
 
 def text_labels(**found: Any) -> dict[str, str]:
@@ -40,3 +41,12 @@ def numbers(rows: list[Json], key: str) -> list[float]:
 def each_prompt(given: Any) -> list[Any]:
     """Of a field that holds a text, token ids, or a list of either."""
     return given if isinstance(given, list) and given and not isinstance(given[0], int) else [given]
+
+
+def stop_strings(stop: Any) -> list[str]:
+    """Of a field that holds one, or a list of them."""
+    return [each for each in (stop if isinstance(stop, list) else [stop]) if each and isinstance(each, str)]
+
+
+def without(body: Json, *names: str) -> Json:
+    return {name: value for name, value in body.items() if name not in names}

@@ -34,7 +34,7 @@ from tasks.engine import (
     Unreachable,
 )
 from workers.engines import chunks, continuation, signs
-from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels
+from workers.engines.facts import CPU_PACE, nested, objects, positive, text_labels, without
 from workers.engines.ollama_context import overflows, too_long
 from workers.engines.openai import OpenAIEngine
 from workers.engines.sse import read_lines
@@ -146,7 +146,7 @@ class OllamaEngine(OpenAIEngine):
             return call.body | {_RAW: prompt} if prompt else None
         body = continuation.open_message(call, "prefill")
         if body and continuation.is_left_open(call, body, partial(self._render, call)):
-            return {name: value for name, value in body.items() if name != _RAW}
+            return without(body, _RAW)
         return None
 
     def _prompt_tokens(self, call: Call) -> int:

@@ -227,10 +227,13 @@ class OpenAIEngine:
 
     def continue_chat(self, call: Call) -> Continuation | None:
         """Where no label says how. `call.body` has a grammar only if the answer is still in its reasoning."""
-        found = continuation.unseen(call, "flags") if self._knows_flags else None
-        return found if found and self.counts_as_open(call) else None
+        return self.continue_by_count(call) if self._knows_flags else None
 
-    def counts_as_open(self, call: Call) -> bool:
+    def continue_by_count(self, call: Call) -> Continuation | None:
+        found = continuation.unseen(call, "flags")
+        return found if found and self._counts_as_open(call) else None
+
+    def _counts_as_open(self, call: Call) -> bool:
         """A proof without seeing the prompt: an open message of one word adds one token, and no markup."""
         question = {"role": "user", "content": "Count."}
         asked = {name: call.body[name] for name in counts.SHAPE_A_PROMPT if name in call.body}

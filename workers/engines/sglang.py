@@ -23,7 +23,7 @@ from tasks.engine import (
 )
 from tasks.runtime.logs import get_logger
 from workers.engines import continuation, counts, sglang_info
-from workers.engines.facts import each_prompt, nested, objects, positive
+from workers.engines.facts import each_prompt, nested, objects, positive, without
 from workers.engines.openai import OpenAIEngine
 from workers.engines.sglang_continuation import Continuer
 from workers.engines.transport import Transport
@@ -101,7 +101,7 @@ class SglangEngine(OpenAIEngine):
 
     def continuation(self, call: Call) -> Continuation | None:
         if call.endpoint == COMPLETIONS:  # SGLang ignores this limit there, so its default is in force
-            call = replace(call, body={k: v for k, v in call.body.items() if k != "max_completion_tokens"})
+            call = replace(call, body=without(call.body, "max_completion_tokens"))
         return super().continuation(call)
 
     def continue_chat(self, call: Call) -> Continuation | None:
@@ -111,8 +111,7 @@ class SglangEngine(OpenAIEngine):
         # An older release shows no prompt. It can count one, but only by answering, which a leg cannot do.
         if self._continuer.parser or call.resume.reasoning or self.spec.role != "mixed":
             return None
-        found = continuation.unseen(call, "flags")
-        return found if found and self.counts_as_open(call) else None
+        return self.continue_by_count(call)
 
     def default_limit(self, call: Call) -> int | None:
         """--preferred-sampling-params sets no limit here: chat and completions always override it."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 
 from tasks.engine import Call, Continuation, Json, Rejected, Resume
 from workers.engines import continuation
+from workers.engines.facts import without
 from workers.engines.sglang_tags import TAGS, Tags
 
 # /tokenize refuses a stream, and heeds some fields that a chat ignores.
@@ -24,7 +25,7 @@ class Continuer:
 
     def prompt(self, body: Json) -> str | None:
         """None if the engine refuses the chat, or shows no prompts."""
-        chat = {name: value for name, value in body.items() if name not in _NOT_FOR_TOKENIZE}
+        chat = without(body, *_NOT_FOR_TOKENIZE)
         with suppress(Rejected):
             if ids := self.post("/tokenize", chat).get("tokens"):
                 return self.post("/detokenize", {"tokens": ids, "skip_special_tokens": False}).get("text")

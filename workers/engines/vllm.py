@@ -126,8 +126,7 @@ class VllmEngine(OpenAIEngine):
 
     def continue_chat(self, call: Call) -> Continuation | None:
         """Where `/tokenize` is out of reach."""
-        found = continuation.unseen(call, "flags")
-        return found if found and self.counts_as_open(call) else None
+        return self.continue_by_count(call)
 
     def default_limit(self, call: Call) -> int | None:
         if any(map(call.body.get, LIMITS)):

@@ -7,13 +7,12 @@ from contextlib import closing
 from typing import NamedTuple
 
 from tasks.engine import Json, Output, Outputs, Resume
-from workers.engines.facts import nested, objects
+from workers.engines.facts import REASONING_FIELDS, nested, objects, stop_strings
 
 # Words, emoji and ordinary punctuation. Anything else may be a parser's markup, or half a character.
 _PLAIN = re.compile(
     r"""[\w\s.,;:!?'"()*#$%&/+=@\-\u2010-\u2027\u3001\u3002\uff0c\u2600-\u27bf\U0001f300-\U0001faff]*"""
 )
-REASONING_FIELDS = ("reasoning", "reasoning_content")
 
 
 class Written(NamedTuple):
@@ -58,7 +57,7 @@ def find_written(spelled: str, resume: Resume, stop: object) -> Written | None:
 
     vLLM keeps back as many characters as a stop string could need, and its parsers keep back white space.
     """
-    stops = [each for each in (stop if isinstance(stop, list) else [stop]) if isinstance(each, str)]
+    stops = stop_strings(stop)
     kept_back = max(map(len, stops), default=1) - 1
     if (start := spelled.find(resume.reasoning)) < 0:
         return None

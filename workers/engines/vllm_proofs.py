@@ -13,9 +13,9 @@ from typing import NamedTuple
 
 from tasks.engine import CHAT, COMPLETIONS, Call, Continuation, Died, Fault, Json, Rejected, Resume
 from workers.engines import continuation
-from workers.engines.facts import nested, objects, positive
+from workers.engines.facts import REASONING_FIELDS, nested, objects, positive, without
 from workers.engines.openai import OpenAIEngine
-from workers.engines.vllm_ids import REASONING_FIELDS, Written, find_written
+from workers.engines.vllm_ids import Written, find_written
 
 TRANSFER = "kv_transfer_params"
 PROMPT_IDS = "prompt_token_ids"
@@ -52,7 +52,7 @@ class Proofs:
         prompt, made = self._try(body).prompt, self._ids_of(written.text)
         if not (prompt and made):
             return None
-        ids, body = prompt + made, _without(body, "truncate_prompt_tokens")
+        ids, body = prompt + made, without(body, "truncate_prompt_tokens")
         body |= {TRANSFER: {PROMPT_IDS: ids}} if is_chat else {"prompt": ids}
         if is_chat and self._try(body) != Trial(ids, self._part):
             return None
@@ -113,7 +113,7 @@ class Proofs:
 
     def _limit_for(self, body: Json, least: int = 2**31 - 1) -> int | None:
         """vLLM names the limit in force only when it refuses a `min_tokens` above it."""
-        asked = _without(body, TRANSFER) | {"stream": True, "min_tokens": least}
+        asked = without(body, TRANSFER) | {"stream": True, "min_tokens": least}
         try:
             with self._engine.post(self._call.endpoint, asked, self._engine.request_headers(self._call)):
                 return None
@@ -181,7 +181,7 @@ class Proofs:
 
     def _trial(self, body: Json) -> Trial:
         ids = nested(body, TRANSFER).get(PROMPT_IDS)
-        body = _without(body, *_NOT_IN_A_TRIAL, TRANSFER) | _TRIAL | {"logit_bias": {str(self.word): 100}}
+        body = without(body, *_NOT_IN_A_TRIAL, TRANSFER) | _TRIAL | {"logit_bias": {str(self.word): 100}}
         call = replace(self._call, body=body | ({TRANSFER: {PROMPT_IDS: ids}} if ids else {}))
         chunks = [output.data for output in self._engine.send(call, self._engine.request_body(call))]
         choices = [choice for chunk in chunks for choice in objects(chunk.get("choices"))]
@@ -193,7 +193,7 @@ class Proofs:
         return Trial(prompt)
 
     def _render(self, body: Json) -> str | None:
-        ids = self._engine.answer("/tokenize", _without(body, "prompt"), {}).get("tokens")
+        ids = self._engine.answer("/tokenize", without(body, "prompt"), {}).get("tokens")
         return self._detokenize(ids) if ids else None
 
     def _tokenize(self, body: Json) -> list[int]:
@@ -205,7 +205,3 @@ class Proofs:
     def _ask(self, route: str, body: Json) -> Json:
         reply = self._engine.http.ask("POST", route, body | {"model": self._call.body["model"]})
         return {} if 400 <= reply.status < 500 else self._engine.require(reply, route).object()
-
-
-def _without(body: Json, *names: str) -> Json:
-    return {name: value for name, value in body.items() if name not in names}
